@@ -1,0 +1,1 @@
+"""Readers for VOC, COCO and YOLO data sets. `load` is the way in."""

@@ -1,0 +1,85 @@
+"""Pictures as a viewer displays them."""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from ...errors import InputError
+
+__all__ = ["IMAGE_SUFFIXES", "image_size", "read_image"]
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp", ".avif"),
+    *(".tif", ".tiff", ".jp2", ".ppm", ".pgm"),
+)
+
+# What Pillow's plug-ins raise on a damaged file.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_image(path: str | os.PathLike[str]) -> np.ndarray:
+    """The picture as a writable, contiguous (H, W, 3) uint8 RGB array, with EXIF applied."""
+    with _opened(path) as image:
+        turn = _UPRIGHT.get(_orientation(image))
+        if turn is not None:
+            image = image.transpose(turn)
+        if image.mode.startswith(("I", "F")):
+            image = _to_8_bits(image)
+        elif image.mode == "P" and "transparency" in image.info:
+            image = image.convert("RGBA")  # Pillow warns about going straight to RGB.
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
+    """(width, height) of what `read_image` returns, from the file's header alone."""
+    with _opened(path) as image:
+        width, height = image.size
+        return (height, width) if _orientation(image) in (5, 6, 7, 8) else (width, height)
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    try:
+        # Given a name, Pillow maps uncompressed TIFFs into memory and garbles the rotated ones.
+        with open(path, "rb") as file, Image.open(file) as image:
+            yield image
+    except FileNotFoundError:
+        raise InputError(f"{path}: image file not found.") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{path}: not a picture in a known format, or damaged.") from None
+    except _DAMAGE as error:
+        raise InputError(f"{path}: cannot read the picture: {error}.") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself.
+        return 1
+    try:
+        # PNG's own getexif decodes every pixel to look for a tag behind them.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except _DAMAGE:  # Viewers, and Detectron2, show a picture with broken EXIF as it is stored.
+        return 1
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep greyscale, which Pillow would clip to white: 0-65535, or 0-1 for floats."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    if image.mode != "F":
+        values = values / 257
+    elif values.max() <= 1:
+        values = values * 255
+    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))

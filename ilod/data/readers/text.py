@@ -1,0 +1,56 @@
+"""Text, numbers and flags out of annotation files."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+from ...errors import InputError
+
+__all__ = ["flag", "number", "read_bytes", "read_lines"]
+
+# "1,234" is left out: it may be a thousand.
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
+_FLAGS = {
+    **dict.fromkeys(["", "0", "0.0", "false", "no", "none", "null", "unspecified"], 0),
+    **dict.fromkeys(["1", "1.0", "true", "yes"], 1),
+}
+
+
+def read_bytes(path: str | Path, limit: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(limit)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the file: {error.strerror}.") from None
+
+
+def read_lines(path: str | Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each after its number."""
+    data = read_bytes(path)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise InputError(f"{path}: not Unicode text ({error}). Save it as UTF-8.") from None
+    return [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
+
+
+def number(value: object) -> float | None:
+    """`value` as a finite number, or None if it is not one."""
+    if isinstance(value, str) and "," in value and _DECIMAL_COMMA.fullmatch(value.strip()):
+        value = value.replace(",", ".")
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        result = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return result if math.isfinite(result) else None
+
+
+def flag(value: object, what: str) -> int:
+    """0 or 1; an absent value is 0. `what` names the file and the field in the error."""
+    result = _FLAGS.get(str(value).strip().lower())
+    if result is None:
+        raise InputError(f"{what} is {value!r}; expected 0 or 1.")
+    return result
