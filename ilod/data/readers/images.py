@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from ...errors import InputError
 
@@ -19,6 +19,8 @@ IMAGE_SUFFIXES = (
 
 # What Pillow's plug-ins raise on a damaged file.
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,10 +35,9 @@ _UPRIGHT = {
 
 def read_image(path: str | os.PathLike[str]) -> np.ndarray:
     """The picture as a writable, contiguous (H, W, 3) uint8 RGB array, with EXIF applied."""
-    with _opened(path) as image:
-        turn = _UPRIGHT.get(_orientation(image))
-        if turn is not None:
-            image = image.transpose(turn)
+    with _opened(path) as stored:
+        turn = _UPRIGHT.get(_orientation(stored))
+        image = stored if turn is None else stored.transpose(turn)
         if image.mode.startswith(("I", "F")):
             image = _to_8_bits(image)
         elif image.mode == "P" and "transparency" in image.info:
@@ -45,14 +46,23 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
 
 
 def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
-    """(width, height) of what `read_image` returns, from the file's header alone."""
+    """(width, height) of what `read_image` returns, from the file's header.
+
+    A JPEG or PNG that does not end as it should is decoded, so that a file that was cut off is
+    refused now and not in the middle of training.
+    """
     with _opened(path) as image:
         width, height = image.size
-        return (height, width) if _orientation(image) in (5, 6, 7, 8) else (width, height)
+        turned = _orientation(image) in (5, 6, 7, 8)
+        if (ending := _ENDINGS.get(image.format or "")) and image.fp:
+            image.fp.seek(-len(ending), os.SEEK_END)
+            if image.fp.read() != ending:
+                image.load()
+        return (height, width) if turned else (width, height)
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+def _opened(path: str | os.PathLike[str]) -> Iterator[ImageFile.ImageFile]:
     try:
         # Given a name, Pillow maps uncompressed TIFFs into memory and garbles the rotated ones.
         with open(path, "rb") as file, Image.open(file) as image:
@@ -77,7 +87,7 @@ def _orientation(image: Image.Image) -> int:
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Scale deep greyscale, which Pillow would clip to white: 0-65535, or 0-1 for floats."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    values = np.nan_to_num(np.asarray(image, dtype=np.float64))
     if image.mode != "F":
         values = values / 257
     elif values.max() <= 1:

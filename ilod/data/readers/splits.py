@@ -47,7 +47,7 @@ class Part(Protocol):
     """One split in one format."""
 
     def members(self) -> set[str]:
-        """A key for each picture, found without opening any."""
+        """The path of each picture or of its annotation, found without opening a picture."""
 
     def read(self, collector: Collector) -> None: ...
 

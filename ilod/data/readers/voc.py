@@ -63,7 +63,7 @@ def _is_per_class(name: str, files: dict[str, str]) -> bool:
     """Whether this is a file such as cat_train.txt, which lists the pictures of train.txt."""
     if "_" not in name or name.rpartition("_")[2] not in files:
         return False
-    return all(_FLAGGED.fullmatch(line) for _, line in read_lines(files[name]))
+    return all(_FLAGGED.fullmatch(line) for _, line in read_lines(files[name])[:100])
 
 
 @dataclass
@@ -166,12 +166,16 @@ class _Reader:
         objects = root.findall("object")  # Not iter: a person's <part>s are not objects.
         if root.tag == "annotations" and root.find("image") is not None:
             raise InputError(f"{file}: this is CVAT's own XML. Export as VOC, COCO or YOLO.")
+        picture, found = self._picture(file, (root.findtext("filename") or "").strip())
         if root.tag != "annotation" and not objects:
-            raise InputError(f"{file}: not a VOC annotation; its root element is <{root.tag}>.")
+            detail = f"not a VOC annotation; its root element is <{root.tag}>"
+            if found:
+                raise InputError(f"{file}: {detail}.")
+            self.collector.note(file, "file skipped", detail)
+            return
         if not objects and root.find(".//bndbox") is not None:
             raise InputError(f"{file}: its boxes are not in <object> elements under the root.")
         boxes = [self._box(file, f"object {n}", element) for n, element in enumerate(objects, 1)]
-        picture, found = self._picture(file, (root.findtext("filename") or "").strip())
         stated = number(root.findtext("size/width")), number(root.findtext("size/height"))
         size = self.collector.size(file, picture, found, stated, boxes)
         self.collector.add(file, image_id, picture, size, boxes)

@@ -1,0 +1,114 @@
+"""The figures that describe a data set before any training."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .holdout import source_picture
+from .readers.dataset import Dataset, Record, class_key
+
+__all__ = ["summarize"]
+
+SMALL, LARGE = 32, 96  # COCO's limits between small, medium and large, as a square's side.
+
+
+def summarize(dataset: Dataset, new: Sequence[str] | None = None) -> dict[str, Any]:
+    """Counts, sizes and problems, ready for JSON.
+
+    With `new`, also how much goes unlabelled when only those classes are labelled, as in section
+    6.5 of the Faster ILOD paper. `images` then counts the pictures that such a step trains on;
+    `total_images` always counts them all.
+    """
+    records = dataset.records
+    boxes: list[list[Record]] = [[] for _ in dataset.class_names]
+    images: Counter[int] = Counter()
+    for record in records:
+        images.update({annotation["category_id"] for annotation in record["annotations"]})
+        for annotation in record["annotations"]:
+            boxes[annotation["category_id"]].append(annotation)
+
+    summary = {
+        "format": dataset.format,
+        "root": str(dataset.root),
+        "split": dataset.split,
+        "images": len(records),
+        "total_images": len(records),
+        "source_images": len({source_picture(record["file_name"]) for record in records}),
+        "background_images": sum(not record["annotations"] for record in records),
+        "boxes": sum(map(len, boxes)),
+        "classes": {
+            name: {
+                "images": images[index],
+                "boxes": len(boxes[index]),
+                "difficult": sum(annotation["difficult"] for annotation in boxes[index]),
+                "crowd": sum(annotation["iscrowd"] for annotation in boxes[index]),
+                "box_sizes": _box_sizes(boxes[index]),
+            }
+            for index, name in enumerate(dataset.class_names)
+        },
+        "box_sizes": _box_sizes([annotation for group in boxes for annotation in group]),
+        "image_sizes": {side: _spread([r[side] for r in records]) for side in ("width", "height")},
+        "problem_counts": dict(Counter(p.kind for p in dataset.problems).most_common()),
+        "problems": [asdict(problem) for problem in dataset.problems],
+    }
+    if new is not None:
+        summary.update(_unlabelled(dataset, new))
+    return summary
+
+
+def _spread(values: Sequence[float]) -> dict[str, float | None]:
+    found = np.percentile(values, [0, 50, 100]).round(1).tolist() if values else [None] * 3
+    return dict(zip(("min", "median", "max"), found, strict=True))
+
+
+def _box_sizes(annotations: list[Record]) -> dict[str, float | None]:
+    """A box's size is the side, in pixels, of a square of its area."""
+    corners = (annotation["bbox"] for annotation in annotations)
+    sides = [math.sqrt((x1 - x0) * (y1 - y0)) for x0, y0, x1, y1 in corners]
+    return {
+        **_spread(sides),
+        "small": sum(side < SMALL for side in sides),
+        "medium": sum(SMALL <= side < LARGE for side in sides),
+        "large": sum(side >= LARGE for side in sides),
+    }
+
+
+def _unlabelled(dataset: Dataset, new: Sequence[str]) -> dict[str, Any]:
+    index = {class_key(name): i for i, name in enumerate(dataset.class_names)}
+    for name in new:
+        if class_key(name) not in index:
+            known = ", ".join(dataset.class_names)
+            raise InputError(f"{dataset.root}: there is no class {name!r}. Classes: {known}.")
+    own = {index[class_key(name)] for name in new}
+
+    def ordinary(annotation: Record) -> bool:
+        return not (annotation["difficult"] or annotation["iscrowd"])
+
+    chosen = [
+        record["annotations"]
+        for record in dataset.records
+        if any(a["category_id"] in own and ordinary(a) for a in record["annotations"])
+    ]
+
+    def figures(objects: list[Record]) -> dict[str, Any]:
+        missing = [a["category_id"] for a in objects if a["category_id"] not in own]
+        return {
+            "images": len(chosen),
+            "own_objects": len(objects) - len(missing),
+            "missing_objects": len(missing),
+            "all_objects": len(objects),
+            "missing_percent": round(100 * len(missing) / max(len(objects), 1), 2),
+            "old_categories": len(set(missing)),
+        }
+
+    objects = [annotation for annotations in chosen for annotation in annotations]
+    return {
+        "new": [dataset.class_names[i] for i in sorted(own)],
+        **figures(objects),
+        "without_difficult": figures([a for a in objects if not a["difficult"]]),
+    }
