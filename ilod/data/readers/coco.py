@@ -33,8 +33,7 @@ def find(root: str, folders: Folders) -> Layout | None:
         for top in (root, *splits)
         for folder in (top, *folders.named(top, LABEL_FOLDERS))
         for file in folders.files(folder, (".json",))
-        # The zeros are those of UTF-16.
-        if _LOOKS_LIKE_COCO.search(read_bytes(file, 2**20).replace(b"\0", b""))
+        if _is_coco(file)
     ]
     if any(stem(file).startswith("instances") for file in files):
         files = [file for file in files if not stem(file).startswith(_OTHER_TASKS)]
@@ -53,6 +52,14 @@ def from_file(file: str, folders: Folders, root: str | None = None) -> Layout:
     name = _split_name(file)
     parts = {name if role(name) else WHOLE: _File(file, folders)}
     return Layout("coco", root or _home(file), parts)
+
+
+def _is_coco(file: str) -> bool:
+    """Whether a JSON file is meant as annotations, without parsing what may be gigabytes."""
+    head = read_bytes(file, 2**20).replace(b"\0", b"")  # The zeros are those of UTF-16.
+    if not head.strip():  # A failed export, which must be refused and not overlooked.
+        return bool(role(stem(file)) or re.search("annotations|instances|coco", stem(file)))
+    return _LOOKS_LIKE_COCO.search(head) is not None
 
 
 def _home(file: str) -> str:

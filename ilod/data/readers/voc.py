@@ -90,6 +90,8 @@ class _Listed:
             else:
                 seen.add(xml)
                 reader.read(xml, _identifier(xml, self.annotations))
+        if not seen:
+            raise InputError(f"{self.file}: the split file lists no pictures.")
         collector.sort_classes()
 
         unlisted = set(self.folders.walk(self.annotations, XML)) - seen

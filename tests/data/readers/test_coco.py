@@ -50,6 +50,12 @@ def test_other_json_files_are_not_splits(tree):
         load_dataset(root / "train2014")
 
 
+def test_empty_validation_file_is_not_overlooked(tree):
+    root = tree({"train.json": coco(), "val.json": "", "a.jpg": None})
+    with pytest.raises(InputError, match=r"val\.json: malformed or truncated"):
+        find_splits(root)
+
+
 def test_record(tree):
     annotation = {"ignore": True, "area": 150, "image_id": "7", "category_id": 10.0}
     root = tree({"x.json": coco(annotation=annotation).encode("utf-16"), "images/A.JPG": None})
