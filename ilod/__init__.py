@@ -1,5 +1,51 @@
-"""Teach a trained Detectron2 detector new classes without forgetting the old ones."""
+"""Teach a trained Detectron2 detector new classes without forgetting the old ones.
+
+Importing this package is quick: PyTorch and Detectron2 load when a name that needs them is used.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 from .errors import InputError
 
-__all__ = ["InputError"]
+__version__ = "0.1.0"
+__all__ = [
+    "IncrementalRCNN",
+    "IncrementalTrainer",
+    "InputError",
+    "Method",
+    "add_ilod_config",
+    "register_method",
+    "require_detectron2",
+]
+
+_HOMES = {
+    "IncrementalRCNN": "rcnn",
+    "IncrementalTrainer": "engine.trainer",
+    "Method": "methods",
+    "add_ilod_config": "config",
+    "register_method": "methods",
+}
+
+
+def require_detectron2() -> None:
+    """Raise an error that says what to install, if Detectron2 is missing."""
+    if find_spec("detectron2") is None:
+        raise ModuleNotFoundError(
+            "ilod needs Detectron2, which is not on PyPI. Install it, with its PyTorch, by\n"
+            "    conda install -c conda-forge detectron2 py-opencv\n"
+            "or run `make env` in a clone of ilod. To compile it yourself, see "
+            "https://github.com/facebookresearch/detectron2",
+            name="detectron2",
+        )
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("data", "losses"):
+        return import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_detectron2()
+    import_module(".config", __name__)  # Registers the model, the methods and the splits.
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

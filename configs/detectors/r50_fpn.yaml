@@ -1,0 +1,23 @@
+# Faster R-CNN on ResNet-50 with a feature pyramid, shaped as in Detectron2's model zoo.
+_BASE_: r50_c4.yaml
+MODEL:
+  BACKBONE:
+    NAME: build_resnet_fpn_backbone
+  RESNETS:
+    OUT_FEATURES: [res2, res3, res4, res5]
+  FPN:
+    IN_FEATURES: [res2, res3, res4, res5]
+  ANCHOR_GENERATOR:
+    SIZES: [[32], [64], [128], [256], [512]]
+  RPN:
+    IN_FEATURES: [p2, p3, p4, p5, p6]
+    PRE_NMS_TOPK_TRAIN: 2000  # Per level.
+    PRE_NMS_TOPK_TEST: 1000
+    POST_NMS_TOPK_TRAIN: 1000
+    POST_NMS_TOPK_TEST: 1000
+  ROI_HEADS:
+    NAME: StandardROIHeads
+    IN_FEATURES: [p2, p3, p4, p5]
+  ROI_BOX_HEAD:
+    NAME: FastRCNNConvFCHead
+    NUM_FC: 2

@@ -1,0 +1,30 @@
+# A detector that trains on a CPU: ResNet-18 under a narrow pyramid, on small pictures.
+_BASE_: r18_fpn.yaml
+MODEL:
+  RESNETS:
+    OUT_FEATURES: [res3, res4, res5]
+  FPN:
+    IN_FEATURES: [res3, res4, res5]
+    OUT_CHANNELS: 96
+  ANCHOR_GENERATOR:
+    SIZES: [[16, 28], [48, 72], [108, 160], [200, 260]]
+  RPN:
+    IN_FEATURES: [p3, p4, p5, p6]
+    BATCH_SIZE_PER_IMAGE: 128
+    PRE_NMS_TOPK_TRAIN: 400
+    PRE_NMS_TOPK_TEST: 400
+    POST_NMS_TOPK_TRAIN: 300
+    POST_NMS_TOPK_TEST: 150
+  ROI_HEADS:
+    IN_FEATURES: [p3, p4, p5]
+    BATCH_SIZE_PER_IMAGE: 64
+    SCORE_THRESH_TEST: 0.02
+  ROI_BOX_HEAD:
+    POOLER_RESOLUTION: 5
+    FC_DIM: 512
+INPUT:
+  MIN_SIZE_TRAIN: [176, 224]
+  MIN_SIZE_TRAIN_SAMPLING: range
+  MAX_SIZE_TRAIN: 320
+  MIN_SIZE_TEST: 224
+  MAX_SIZE_TEST: 320

@@ -1,0 +1,4 @@
+_BASE_: ../recipes/paper.yaml
+ILOD:
+  PROTOCOL:
+    INCREMENTS: [10, 10]

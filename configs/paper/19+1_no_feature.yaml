@@ -1,0 +1,6 @@
+# The ablation in the paper's Table 1: Faster ILOD without feature distillation.
+_BASE_: 19+1.yaml
+ILOD:
+  BASE_DIR: output/paper/19+1/seed{seed}/base/step0
+  DISTILL:
+    FEATURE_WEIGHT: 0.0

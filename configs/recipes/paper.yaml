@@ -1,0 +1,30 @@
+# The recipe of Peng, Zhao and Lovell (2020). Where the paper is silent, their released code's.
+_BASE_: ../detectors/r50_c4.yaml
+MODEL:
+  RPN:
+    SMOOTH_L1_BETA: 0.1111111111111111
+    PRE_NMS_TOPK_TRAIN: 12000
+    POST_NMS_TOPK_TRAIN: 2000
+    PRE_NMS_TOPK_TEST: 6000  # The teacher's too.
+    POST_NMS_TOPK_TEST: 1000
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 512
+  ROI_BOX_HEAD:
+    SMOOTH_L1_BETA: 1.0
+INPUT:
+  MIN_SIZE_TRAIN: [800]
+  MAX_SIZE_TRAIN: 1333
+  MIN_SIZE_TEST: 800
+  MAX_SIZE_TEST: 1333
+SOLVER:
+  IMS_PER_BATCH: 1
+  BASE_LR: 0.001
+  MOMENTUM: 0.9
+  WEIGHT_DECAY: 0.0001
+  WARMUP_ITERS: 500
+  STEPS: [30000]
+  MAX_ITER: 40000
+ILOD:
+  METHOD: faster_ilod
+  INCREMENT:
+    BASE_LR: 0.0001

@@ -1,0 +1,1 @@
+"""The command lines. They import PyTorch only once they need it."""

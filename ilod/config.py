@@ -1,0 +1,62 @@
+"""Every option of ilod, with its default. Importing this registers the model and the splits."""
+
+from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
+from iopath.common.file_io import g_pathmgr
+
+from .data.catalog import register_builtin_splits
+from .methods import METHODS
+from .rcnn import IncrementalRCNN
+
+__all__ = ["IncrementalRCNN", "add_ilod_config"]
+
+# iopath 0.1.9 otherwise logs a traceback about its telemetry when the first file is opened.
+for manager in PathManager, g_pathmgr:
+    manager.set_logging(False)
+register_builtin_splits()
+
+
+def add_ilod_config(cfg: CfgNode) -> None:
+    """Add the ILOD keys, and those of every registered method, to a Detectron2 config."""
+    ilod = cfg.ILOD = CfgNode()
+    ilod.METHOD = "faster_ilod"  # How new classes are learnt; see docs/methods.md.
+    ilod.IMPORTS = []  # Python files or modules to import first, which register methods or data.
+    ilod.STEP = -1  # The one protocol step to run, where 0 is the base; -1 runs them all.
+    ilod.BASE_DIR = ""  # The folder of step 0; by default one that all methods share.
+
+    protocol = ilod.PROTOCOL = CfgNode()
+    protocol.INCREMENTS = []  # Classes added by each step, as [15, 5]; none for a plain training.
+    protocol.CLASSES = []  # The class order; by default all of the data set's, alphabetically.
+    protocol.DATASET = "voc_2007"  # A built-in name, or a path as `load_dataset` takes it.
+    protocol.TRAIN_SPLIT = "trainval"
+    protocol.TEST_SPLIT = "test"
+
+    # SOLVER describes the base step and `joint`. The steps that add classes differ in these.
+    increment = ilod.INCREMENT = CfgNode()
+    increment.BASE_LR = 0.0  # 0 keeps SOLVER.BASE_LR.
+    increment.MAX_ITER = 0  # 0 keeps SOLVER.MAX_ITER.
+
+    distill = ilod.DISTILL = CfgNode()
+    distill.FEATURE_WEIGHT = 1.0  # The paper's three lambdas; 0 turns a term off.
+    distill.RPN_WEIGHT = 1.0
+    distill.ROI_WEIGHT = 1.0
+    distill.RPN_THRESHOLD = 0.1  # RPN deltas are distilled where the teacher leads by this logit.
+    distill.ROI_CANDIDATES = 128  # Of the teacher's this many best proposals ...
+    distill.ROI_SAMPLES = 64  # ... this many are drawn, per image.
+
+    solver = ilod.SOLVER = CfgNode()
+    solver.OPTIMIZER = "sgd"  # Or "adamw".
+    solver.CLIP_NORM = 0.0  # The largest norm of all gradients together; 0 does not clip.
+    # If above 0, the rate falls linearly to zero over this last share of the iterations, in place
+    # of SOLVER.LR_SCHEDULER_NAME, and warm-up takes an eighth of them at most.
+    solver.DECAY_SHARE = 0.0
+
+    ilod.PRECISION = "auto"  # "bf16" where the GPU or CPU computes in it, else "fp32".
+    ilod.FAST_KERNELS = True  # False takes F.conv2d, and torchvision's RoIAlign and NMS.
+    ilod.CUDA_GRAPHS = True  # Replay the step on a GPU. Needs FAST_KERNELS and Triton.
+    ilod.CACHE_GB = 4.0  # For decoded pictures; on a GPU, a quarter of its memory at most.
+    ilod.TEST_BATCH = 8  # Pictures detected at once. A CPU takes fewer if they are large.
+
+    for method in METHODS.values():
+        method.add_config(cfg)
+    register_builtin_splits()  # Follows DETECTRON2_DATASETS, if that has changed.

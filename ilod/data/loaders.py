@@ -1,0 +1,177 @@
+"""Loaders that yield Detectron2's usual batches, with each picture already on the device."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, build_detection_train_loader
+from detectron2.data.samplers import InferenceSampler, TrainingSampler
+from detectron2.structures import Boxes, BoxMode, Instances
+from detectron2.utils import comm
+from torch import Tensor
+
+from ..errors import InputError
+from .pictures import PictureStore, resize, resized_shape
+from .protocol import is_ordinary
+from .readers.dataset import Record
+from .readers.images import read_image
+
+__all__ = ["DetectionLoader", "TrainLoader", "build_train_loader", "registered_records", "xyxy"]
+
+_CPU_BATCH_PIXELS = 400_000  # Larger batches fall out of a CPU's caches, and gain nothing.
+
+
+def registered_records(names: Sequence[str]) -> list[Record]:
+    """The records of some registered data sets, once it is sure that their pictures exist."""
+    if unknown := [name for name in names if name not in DatasetCatalog]:
+        raise InputError(
+            f"No data set {unknown[0]!r} is registered. ILOD.IMPORTS can name a file that does so."
+        )
+    records = [record for name in names for record in DatasetCatalog.get(name)]
+    if missing := [x["file_name"] for x in records if not Path(x["file_name"]).is_file()]:
+        raise InputError(f"{missing[0]}: no such picture ({len(missing)} are missing in all).")
+    return [record if record.get("height") else _with_size(record) for record in records]
+
+
+def _with_size(record: Record) -> Record:
+    height, width, _ = read_image(record["file_name"]).shape
+    return record | {"height": height, "width": width}
+
+
+def xyxy(annotations: Sequence[dict]) -> np.ndarray:
+    """The (M, 4) boxes of annotations in any of Detectron2's modes."""
+    boxes = [
+        BoxMode.convert(list(x["bbox"]), x["bbox_mode"], BoxMode.XYXY_ABS) for x in annotations
+    ]
+    return np.array(boxes, dtype=np.float64).reshape(-1, 4)
+
+
+def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
+    """Ours, or Detectron2's where the config asks for something that only that one does."""
+    if cfg.INPUT.CROP.ENABLED or cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler":
+        return build_detection_train_loader(cfg)
+    records = registered_records(cfg.DATASETS.TRAIN)
+    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+        records = [x for x in records if any(map(is_ordinary, x.get("annotations", ())))]
+    if not records:
+        raise InputError(f"DATASETS.TRAIN {list(cfg.DATASETS.TRAIN)} has no labelled pictures.")
+    return TrainLoader(cfg, records)
+
+
+def _store(
+    cfg: CfgNode, records: Sequence[Record], largest: tuple[int, int], budget: float = 0
+) -> PictureStore:
+    device = torch.device(cfg.MODEL.DEVICE)
+    if device.type == "cuda":
+        budget = min(budget, torch.cuda.get_device_properties(device).total_memory / 4)
+    return PictureStore(
+        records,
+        device=device,
+        image_format=cfg.INPUT.FORMAT,
+        largest=largest,
+        threads=cfg.DATALOADER.NUM_WORKERS,
+        budget=budget,
+    )
+
+
+def _item(record: Record, picture: Tensor) -> dict:
+    return {key: value for key, value in record.items() if key != "annotations"} | {
+        "image": picture
+    }
+
+
+class TrainLoader:
+    """Endless batches, resized and flipped by the INPUT keys.
+
+    Batch number i depends on the seed and on i alone, so setting `start` resumes the stream.
+    """
+
+    def __init__(self, cfg: CfgNode, records: Sequence[Record]) -> None:
+        self.input, self.start = cfg.INPUT, 0
+        self.size, rest = divmod(cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size())
+        if rest or self.size < 1:
+            raise InputError("SOLVER.IMS_PER_BATCH must be a multiple of the number of processes.")
+        self.seed = cfg.SEED if cfg.SEED >= 0 else comm.shared_random_seed()
+        grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
+        self.groups = [grouped and record["width"] > record["height"] for record in records]
+        self.sides = np.atleast_1d(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
+        largest = max(self.sides), cfg.INPUT.MAX_SIZE_TRAIN
+        self.store = _store(cfg, records, largest, cfg.ILOD.CACHE_GB * 2**30)
+
+    def __iter__(self) -> Iterator[list[dict]]:
+        stream = self.store.stream(islice(self._batches(), self.start, None))
+        for number, batch in enumerate(stream, self.start):
+            random = np.random.default_rng([self.seed, comm.get_rank(), number])
+            yield [self._augment(record, picture, random) for record, picture in batch]
+
+    def _batches(self) -> Iterator[list[int]]:
+        waiting: dict[bool, list[int]] = {}
+        for index in TrainingSampler(len(self.groups), seed=self.seed):
+            group = self.groups[index]
+            waiting.setdefault(group, []).append(index)
+            if len(waiting[group]) == self.size:
+                yield waiting.pop(group)
+
+    def _augment(self, record: Record, picture: Tensor, random: np.random.Generator) -> dict:
+        if self.input.MIN_SIZE_TRAIN_SAMPLING == "range":
+            short = random.integers(self.sides[0], self.sides[-1] + 1)
+        else:
+            short = random.choice(self.sides)
+        original = record["height"], record["width"]
+        shape = resized_shape(*original, int(short), self.input.MAX_SIZE_TRAIN)
+        picture, extent = resize(picture, shape), np.array(shape[::-1])
+
+        annotations = record.get("annotations", ())
+        corners = xyxy(annotations).reshape(-1, 2, 2) * extent / original[::-1]
+        if self.input.RANDOM_FLIP != "none" and random.random() < 0.5:
+            axis = int(self.input.RANDOM_FLIP == "vertical")
+            picture = picture.flip(2 - axis)
+            corners[..., axis] = extent[axis] - corners[..., axis]
+        corners = np.sort(corners, axis=1).clip(0, extent).astype(np.float32)
+        visible = (corners[:, 1] - corners[:, 0] > 1e-5).all(1)
+        ordinary = np.array(list(map(is_ordinary, annotations)), dtype=bool)
+        classes = np.array([box["category_id"] for box in annotations], dtype=np.int64)
+        boxes, labelled = corners.reshape(-1, 4), visible & ordinary
+        return _item(record, picture) | {
+            "instances": Instances(
+                shape,
+                gt_boxes=Boxes(torch.from_numpy(boxes[labelled])),
+                gt_classes=torch.from_numpy(classes[labelled]),
+            ),
+            "crowd_boxes": torch.from_numpy(boxes[visible & ~ordinary]),
+        }
+
+
+class DetectionLoader:
+    """One pass over this process's share of some records, resized by the INPUT keys for testing.
+
+    On a CPU a batch has pictures of one size, so that none is padded. On a GPU it has wide or tall
+    ones, which share a canvas.
+    """
+
+    def __init__(self, cfg: CfgNode, records: Sequence[Record]) -> None:
+        self.sizes = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+        self.store = _store(cfg, records, self.sizes)
+        on_cpu = self.store.device.type == "cpu"
+        shapes = {i: self._shape(records[i]) for i in InferenceSampler(len(records))}
+        kind = {i: (w > h, (h, w) if on_cpu else ()) for i, (h, w) in shapes.items()}
+        self.batches: list[list[int]] = []
+        for _, alike in groupby(sorted(shapes, key=lambda i: (kind[i], shapes[i])), kind.get):
+            indices, size = list(alike), cfg.ILOD.TEST_BATCH
+            if on_cpu:
+                size = min(size, _CPU_BATCH_PIXELS // int(np.prod(shapes[indices[0]])))
+            size = max(size, 1)
+            self.batches += [indices[i : i + size] for i in range(0, len(indices), size)]
+
+    def _shape(self, record: Record) -> tuple[int, int]:
+        return resized_shape(record["height"], record["width"], *self.sizes)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[list[dict]]:
+        for batch in self.store.stream(self.batches):
+            yield [_item(record, resize(picture, self._shape(record))) for record, picture in batch]

@@ -1,0 +1,104 @@
+"""Pictures decoded in threads, kept in memory up to a budget, and resized on the device."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from detectron2.data.transforms import ResizeShortestEdge
+from PIL import Image
+from torch import Tensor
+
+from ..devices import to_device
+from ..errors import InputError
+from .readers.dataset import Record
+from .readers.images import read_image
+
+__all__ = ["PictureStore", "resize", "resized_shape"]
+
+_BATCHES_AHEAD = 4
+
+
+def resized_shape(height: int, width: int, short: int, long: int) -> tuple[int, int]:
+    """By Detectron2's rule, under which a `short` of 0 keeps the size."""
+    if short == 0:
+        return height, width
+    height, width = ResizeShortestEdge.get_output_shape(height, width, short, long)
+    return max(height, 1), max(width, 1)
+
+
+def resize(picture: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Resize a (3, H, W) uint8 picture as Pillow's bilinear filter does, on any device."""
+    if picture.shape[1:] == shape:
+        return picture
+    source = picture if picture.is_cpu else picture.float()  # Only the CPU has a uint8 kernel.
+    resized = F.interpolate(source[None], shape, mode="bilinear", antialias=True)[0]
+    return resized if picture.is_cpu else resized.round_().to(torch.uint8)
+
+
+class PictureStore:
+    """Serves the pictures of some records as (3, H, W) uint8 tensors on a device.
+
+    A picture larger than `largest`, a short and a long side, is shrunk as it is decoded. Pictures
+    are kept until they fill `budget` bytes; the others are decoded each time that they are needed.
+    """
+
+    def __init__(
+        self,
+        records: Sequence[Record],
+        *,
+        device: torch.device,
+        image_format: str,
+        largest: tuple[int, int],
+        threads: int,
+        budget: float = 0,
+    ) -> None:
+        if image_format not in ("RGB", "BGR"):
+            raise InputError(f"INPUT.FORMAT is {image_format}, but ilod reads RGB or BGR only.")
+        self.records, self.device, self.largest = records, device, largest
+        self.reverse, self.threads, self.budget = image_format == "BGR", max(threads, 1), budget
+        self.cache: dict[int, Tensor] = {}
+        self.used = 0
+
+    def stream(self, batches: Iterable[list[int]]) -> Iterator[list[tuple[Record, Tensor]]]:
+        """The records and pictures of each batch of indices, decoded a few batches ahead."""
+        pool = ThreadPoolExecutor(self.threads)
+        orders = (
+            [(i, None if i in self.cache else pool.submit(self._decode, i)) for i in batch]
+            for batch in batches
+        )
+        try:
+            queue = deque(islice(orders, max(_BATCHES_AHEAD, self.threads)))
+            while queue:
+                queue.extend(islice(orders, 1))
+                yield [(self.records[i], self._collect(i, order)) for i, order in queue.popleft()]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _decode(self, index: int) -> np.ndarray:
+        record = self.records[index]
+        pixels = read_image(record["file_name"])
+        height, width = pixels.shape[:2]
+        if (record["height"], record["width"]) != (height, width):
+            raise InputError(
+                f"{record['file_name']} is {width}x{height}, "
+                f"but its labels are for {record['width']}x{record['height']}."
+            )
+        shape = resized_shape(height, width, *self.largest)
+        if shape[0] < height:
+            pixels = np.array(
+                Image.fromarray(pixels).resize(shape[::-1], Image.Resampling.BILINEAR)
+            )
+        return np.ascontiguousarray(pixels[..., ::-1]) if self.reverse else pixels
+
+    def _collect(self, index: int, order: Future | None) -> Tensor:
+        if order is None or index in self.cache:
+            return self.cache[index]
+        picture = to_device(torch.from_numpy(order.result()), self.device).permute(2, 0, 1)
+        if self.used + picture.numel() <= self.budget:
+            self.cache[index] = picture
+            self.used += picture.numel()
+        return picture

@@ -1,0 +1,13 @@
+"""Moving tensors to a GPU without waiting for it."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["to_device"]
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from ordinary host memory would first wait for all the work queued on the device."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,1 @@
+"""Training: one iteration, the trainer around it, and runs of whole protocols."""

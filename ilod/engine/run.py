@@ -1,0 +1,156 @@
+"""Running a config: every step of its protocol, each student becoming the next teacher."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from ..console import say
+from ..data.catalog import Source, read_split
+from ..data.loaders import registered_records
+from ..errors import InputError
+from ..evaluation.results import with_forgetting
+from ..files import write_json
+from ..methods import get_method
+from ..model_folder import require_compatible
+from ..weights import count_classes, read_checkpoint
+from .plan import output_folder, plan, require_labels
+from .stage import Stage, detection_config, evaluate
+
+__all__ = ["run"]
+
+logger = logging.getLogger(__name__)
+
+RESULTS_VERSION = 1
+
+
+def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[str, Any]:
+    """Train and evaluate what `cfg` describes. Returns the results, which it also saves as JSON."""
+    stages = plan(cfg)
+    weights = cfg.MODEL.WEIGHTS
+    known = count_classes(read_checkpoint(weights)["model"]) if weights else None
+    given = _given_stage(cfg, stages, known, eval_only)
+    if eval_only and given is not None:
+        return _evaluate_given(cfg, stages, given)
+
+    has_protocol = bool(cfg.ILOD.PROTOCOL.INCREMENTS)
+    chosen = cfg.ILOD.STEP if has_protocol else -1
+    indices = range(given or 0, len(stages) if chosen < 0 else chosen + 1)
+    to_train = [i for i in indices if not eval_only and i != given and chosen in (-1, i)]
+    _preflight(cfg, stages, to_train, 0 if has_protocol else known or 0)
+
+    rows: list[dict[str, Any]] = []
+    for index in indices:
+        stage = stages[index]
+        if index == given:
+            stage.adopt(weights)
+        elif index in to_train:
+            stage.train(resume)
+        elif stage.folder.finished:
+            identity = {"SEED": cfg.SEED, "ILOD.METHOD": cfg.ILOD.METHOD}
+            stage.require_same(identity | {"the class order": stage.class_names})
+        elif _is_needed(cfg, index, chosen, eval_only):
+            raise InputError(
+                f"{stage.folder.path} holds no finished model. Train step {index} first."
+            )
+        else:
+            continue
+        if has_protocol and index == 0:
+            _link(output_folder(cfg) / "step0", stage.folder.path)
+        for dataset in stage.cfg.DATASETS.TEST:
+            again = eval_only and chosen in (-1, index)
+            folder = {"folder": f"step{index}" if has_protocol else "."}
+            rows.append(_row(stages, index, dataset) | folder | stage.evaluate(dataset, again))
+        results = _save(cfg, with_forgetting(rows) if has_protocol else rows, "results.json")
+    if eval_only and not rows:
+        raise InputError(f"{output_folder(cfg)} holds no finished model to evaluate.")
+    return results
+
+
+def _is_needed(cfg: CfgNode, index: int, chosen: int, eval_only: bool) -> bool:
+    """Whether the run cannot do without an unfinished step that it is not to train."""
+    if eval_only:
+        return index == chosen
+    return index == chosen - 1 and not get_method(cfg.ILOD.METHOD).joint
+
+
+def _given_stage(
+    cfg: CfgNode, stages: list[Stage], known: int | None, eval_only: bool
+) -> int | None:
+    """A detector in MODEL.WEIGHTS stands for the protocol's step with that number of classes."""
+    if known is None or not (eval_only or cfg.ILOD.PROTOCOL.INCREMENTS):
+        return None
+    counts = [len(stage.class_names) for stage in stages]
+    if known not in counts:
+        raise InputError(
+            f"{cfg.MODEL.WEIGHTS} has {known} classes, "
+            f"but the config's models have {' or '.join(map(str, counts))}."
+        )
+    index = counts.index(known)
+    if cfg.ILOD.STEP >= 0 and (index != cfg.ILOD.STEP if eval_only else index > cfg.ILOD.STEP):
+        raise InputError(
+            f"{cfg.MODEL.WEIGHTS} has the {known} classes of step {index}, "
+            f"so it cannot serve for ILOD.STEP {cfg.ILOD.STEP}."
+        )
+    if not eval_only and get_method(cfg.ILOD.METHOD).joint:
+        raise InputError(f"{cfg.ILOD.METHOD} starts from ImageNet weights, not from a detector's.")
+    return index
+
+
+def _evaluate_given(cfg: CfgNode, stages: list[Stage], index: int) -> dict[str, Any]:
+    stage, weights = stages[index], cfg.MODEL.WEIGHTS
+    require_compatible(weights, cfg, stage.class_names)
+    model = detection_config(stage.cfg, weights, len(stage.class_names))
+    rows = [
+        _row(stages, index, dataset) | {"weights": weights} | evaluate(model, dataset, "Evaluating")
+        for dataset in stage.cfg.DATASETS.TEST
+    ]
+    return _save(cfg, rows, "given_weights_results.json", method=None, seed=None)
+
+
+def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int], known: int) -> None:
+    """Find what is wrong with any step's data before the first step trains, and show the plan."""
+    registered_records(stages[-1].cfg.DATASETS.TEST)
+    lines = []
+    for index in to_train:
+        stage, solver = stages[index], stages[index].cfg.SOLVER
+        registered_records(stage.cfg.DATASETS.TRAIN)
+        known = len(stages[index - 1].class_names) if index else known
+        pictures = require_labels(stage, known)
+        lines.append(
+            f"{stage.title}: {len(stage.class_names)} classes, {pictures} pictures, "
+            f"{solver.MAX_ITER} iterations of {solver.IMS_PER_BATCH} at rate {solver.BASE_LR:g}"
+        )
+    if (settings := cfg.ILOD.PROTOCOL).INCREMENTS and to_train:
+        path = Source.find(settings.DATASET).path
+        for split in settings.TRAIN_SPLIT, settings.TEST_SPLIT:
+            if problems := read_split(path, split).problems:
+                logger.warning(
+                    "%s, %s: %d problems, such as %s", path, split, len(problems), problems[0]
+                )
+    for line in lines:
+        say(line)
+
+
+def _row(stages: list[Stage], index: int, dataset: str) -> dict[str, Any]:
+    known = len(stages[index - 1].class_names) if index else 0
+    return {"step": index, "new_classes": stages[index].class_names[known:], "dataset": dataset}
+
+
+def _link(link: Path, target: Path) -> None:
+    """Make a shared base visible among a method's steps."""
+    if comm.is_main_process() and not link.exists() and not link.is_symlink():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()), True)
+
+
+def _save(cfg: CfgNode, rows: list[dict[str, Any]], name: str, **header: Any) -> dict[str, Any]:
+    path = output_folder(cfg) / name
+    results = {"format_version": RESULTS_VERSION, "method": cfg.ILOD.METHOD, "seed": cfg.SEED}
+    results |= header | {"steps": rows}
+    if comm.is_main_process():
+        write_json(path, results)
+    return results | {"file": str(path)}

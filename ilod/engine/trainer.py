@@ -1,0 +1,164 @@
+"""Detectron2's DefaultTrainer around the batched step."""
+
+import time
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
+from detectron2.modeling import build_model
+from detectron2.utils import comm
+from torch import nn
+from torch.optim import Optimizer
+
+from ..data.loaders import DetectionLoader, TrainLoader, build_train_loader, registered_records
+from ..errors import InputError
+from ..evaluation.evaluator import IncrementalEvaluator
+from ..model_folder import ModelFolder
+from ..modeling.support import require_supported
+from ..rcnn import IncrementalRCNN, training_classes
+from ..settings import changed
+from . import solver
+from .checkpointer import Checkpointer
+from .monitor import LossMonitor
+from .update import Update
+
+__all__ = ["IncrementalTrainer"]
+
+
+class IncrementalTrainer(DefaultTrainer):
+    """Trains one step, from MODEL.WEIGHTS on DATASETS.TRAIN, and makes OUTPUT_DIR a model folder.
+
+    Use it as a `DefaultTrainer`: override any `build_*` method, and register any hooks.
+    """
+
+    def __init__(self, cfg: CfgNode) -> None:
+        if cfg.SOLVER.MAX_ITER < 1:
+            raise InputError("SOLVER.MAX_ITER must be at least 1.")
+        self._teacher_folder = ModelFolder.of(cfg.MODEL.WEIGHTS)
+        if (
+            self._teacher_folder
+            and self._teacher_folder.path.resolve() == Path(cfg.OUTPUT_DIR).resolve()
+        ):
+            raise InputError(
+                f"OUTPUT_DIR holds MODEL.WEIGHTS, {cfg.MODEL.WEIGHTS}. Choose another."
+            )
+        super().__init__(changed(cfg, {"SOLVER.AMP.ENABLED": False}))  # ILOD.PRECISION decides.
+
+    @property
+    def student(self) -> IncrementalRCNN:
+        """The model, without a DistributedDataParallel around it."""
+        return getattr(self.model, "module", self.model)
+
+    def build_hooks(self) -> list[HookBase | None]:
+        # The first chance to replace the checkpointer, before a hook takes hold of it.
+        self.checkpointer = Checkpointer(
+            self.model, self.cfg.OUTPUT_DIR, trainer=weakref.proxy(self)
+        )
+        built = super().build_hooks()
+        for hook in built:
+            if isinstance(hook, hooks.PeriodicCheckpointer):
+                hook.max_to_keep = 2
+        return built
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        """Go on from the last checkpoint, if asked. The model was built with MODEL.WEIGHTS."""
+        if resume and self.checkpointer.has_checkpoint():
+            self.checkpointer.load(self.checkpointer.get_checkpoint_file())
+            self.start_iter = self.iter + 1
+            if isinstance(self.data_loader, TrainLoader):
+                self.data_loader.start = self.start_iter
+
+    def before_train(self) -> None:
+        self._monitor = LossMonitor()
+        self._update = Update(self.model, self.optimizer, self.cfg.ILOD.SOLVER.CLIP_NORM)
+        self.student.method.before_train(self)
+        super().before_train()
+
+    def run_step(self) -> None:
+        assert self.model.training, "The model was left in eval mode."
+        self._trainer.iter = self.iter
+        start = time.perf_counter()
+        inputs = next(self._trainer._data_loader_iter)
+        self.storage.put_scalar("data_time", time.perf_counter() - start)
+        at_an_end = self.iter in (self.start_iter, self.max_iter - 1)
+        self._monitor.add(self.storage, self._update(inputs), wait=at_an_end)
+
+    def after_step(self) -> None:
+        last = self.iter == self.max_iter - 1
+        if last:
+            self.student.method.after_train(self)
+        super().after_step()
+        if last and comm.is_main_process():
+            self._describe()
+
+    def _describe(self) -> None:
+        student, cfg = self.student, self.cfg
+        count, known = student.roi_heads.num_classes, student.num_old_classes
+        names = list(training_classes(cfg) or map(str, range(count)))
+        steps = [{"method": "given", "new_classes": names[:known]}] if known else []
+        step = {
+            "method": cfg.ILOD.METHOD if known or student.method.joint else "base",
+            "new_classes": names[known:],
+            "iterations": self.max_iter,
+            "batch_size": cfg.SOLVER.IMS_PER_BATCH,
+            "learning_rate": cfg.SOLVER.BASE_LR,
+            "seed": cfg.SEED,
+        }
+        steps = self._teacher_folder.steps if self._teacher_folder else steps
+        ModelFolder(Path(cfg.OUTPUT_DIR)).describe(cfg, names, [*steps, step])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Detectron2 0.6 leaves the optimizer out. The finished model needs none."""
+        state = TrainerBase.state_dict(self)
+        if self.iter + 1 < self.max_iter:
+            state["_trainer"] = {"iteration": self.iter, "optimizer": self.optimizer.state_dict()}
+            state["random"] = self._generator.get_state()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        TrainerBase.load_state_dict(self, state)
+        if "_trainer" in state:
+            self.optimizer.load_state_dict(state["_trainer"]["optimizer"])
+        if "random" in state and comm.is_main_process():
+            if len(state["random"]) == len(self._generator.get_state()):  # The same kind of device.
+                self._generator.set_state(state["random"])
+
+    @property
+    def _generator(self) -> torch.Generator:
+        device = self.student.device
+        return (
+            torch.cuda.default_generators[device.index]
+            if device.type == "cuda"
+            else torch.default_generator
+        )
+
+    @classmethod
+    def build_model(cls, cfg: CfgNode) -> nn.Module:
+        if cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN":
+            cfg = changed(cfg, {"MODEL.META_ARCHITECTURE": "IncrementalRCNN"})
+        require_supported(cfg)
+        return build_model(cfg)
+
+    @classmethod
+    def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> Optimizer:
+        return solver.build_optimizer(cfg, model)
+
+    @classmethod
+    def build_lr_scheduler(cls, cfg: CfgNode, optimizer: Optimizer) -> Any:
+        return solver.build_lr_scheduler(cfg, optimizer)
+
+    @classmethod
+    def build_train_loader(cls, cfg: CfgNode) -> Iterable[list[dict]]:
+        return build_train_loader(cfg)
+
+    @classmethod
+    def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Iterable[list[dict]]:
+        return DetectionLoader(cfg, registered_records([dataset_name]))
+
+    @classmethod
+    def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> IncrementalEvaluator:
+        return IncrementalEvaluator(dataset_name)

@@ -1,0 +1,1 @@
+"""Average precision, and the results of a protocol."""

@@ -1,0 +1,75 @@
+"""Small comparisons of each fast kernel with its plain form. Each raises if they disagree."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .conv import Geometry, plain_conv_relu
+from .nms import plain_nms
+from .roi_align import Pooling, plain_roi_align
+
+__all__ = ["check_conv_relu", "check_nms", "check_roi_align", "relative_error"]
+
+# Of a whole tensor. cuDNN rounds fp32 inputs to TF32, and either rounding flips a few ReLUs.
+_TOLERANCE = {torch.float32: 0.03, torch.bfloat16: 0.08}
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    found, expected = found.detach().double(), expected.detach().double()
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
+
+
+def check_conv_relu(kernel: Callable, device: torch.device, dtype: torch.dtype) -> None:
+    random = partial(_random, torch.Generator().manual_seed(0), device, dtype)
+    for size, stride, with_residual in [(3, 1, False), (3, 2, False), (1, 1, True), (3, 1, True)]:
+        geometry = Geometry((stride, stride), (size // 2, size // 2), (1, 1), 1)
+        inputs = [random(2, 32, 9, 11), random(64, 32, size, size), random(64)]
+        residual = random(2, 64, 9, 11) if with_residual else None
+        results = [form(*inputs, residual, geometry) for form in (kernel, plain_conv_relu)]
+        _compare(results, inputs if residual is None else [*inputs, residual], random)
+
+
+def check_roi_align(kernel: Callable, device: torch.device, dtype: torch.dtype) -> None:
+    generator = torch.Generator().manual_seed(0)
+    random = partial(_random, generator, device, dtype)
+    maps = [random(2, 32, 12, 18), random(2, 32, 6, 9)]
+    boxes = _boxes(generator, 2, 6, 50).to(device) - 6
+    levels = torch.randint(2, (2, 6), generator=generator).to(device)
+    for pooling in Pooling(7, 1 / 4, 0, True), Pooling(7, 1 / 4, 2, False, step=2):
+        results = [form(maps, boxes, levels, pooling) for form in (kernel, plain_roi_align)]
+        _compare(results, maps, random)
+
+
+def check_nms(kernel: Callable, device: torch.device, dtype: torch.dtype) -> None:
+    generator = torch.Generator().manual_seed(0)
+    boxes = _boxes(generator, 2, 700, 60).round().to(device)  # Whole numbers: no rounding.
+    groups = torch.randint(2, (2, 700), generator=generator).to(device)
+    groups[1, 500:] = -1
+    for count in 150, 700:
+        found, expected = (form(boxes, groups, 0.5, count) for form in (kernel, plain_nms))
+        if not torch.equal(found, expected):
+            raise ArithmeticError("it keeps other boxes than the plain form")
+
+
+def _boxes(generator: torch.Generator, images: int, count: int, extent: float) -> Tensor:
+    corner, size = torch.rand(2, images, count, 2, generator=generator) * extent
+    return torch.cat([corner, corner + size + 1], -1)
+
+
+def _random(
+    generator: torch.Generator, device: torch.device, dtype: torch.dtype, *shape: int
+) -> Tensor:
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    values = torch.randn(shape, generator=generator).to(device, dtype)
+    return values.contiguous(memory_format=layout).requires_grad_()
+
+
+def _compare(results: list[Tensor], inputs: list[Tensor], random: Callable) -> None:
+    """Compare the fast and the plain result, and their gradients with respect to `inputs`."""
+    direction = random(*results[1].shape).detach()
+    found, expected = ([y, *torch.autograd.grad(y, inputs, direction)] for y in results)
+    for error in map(relative_error, found, expected):
+        if not error <= _TOLERANCE[direction.dtype]:
+            raise ArithmeticError(f"it differs from the plain form by {error:.1%}")

@@ -1,0 +1,105 @@
+"""The distillation losses of Faster ILOD (Peng, Zhao and Lovell, 2020), as pure functions.
+
+Shapes: N images, C channels, A anchors, R regions, O old classes, K old and new classes.
+Logits are raw, with background in the last column. Masks are True on real entries and False on
+padding. Each loss is the mean of its per-image values, and gives the teacher no gradient.
+Where the paper's text is loose, the formulas are those of the authors' released code.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+__all__ = ["feature_distillation", "roi_distillation", "rpn_distillation"]
+
+
+def feature_distillation(
+    teacher: Sequence[Tensor], student: Sequence[Tensor], masks: Sequence[Tensor] | None = None
+) -> Tensor:
+    """Equation 1: how far the student's centred activations fall below the teacher's.
+
+    Takes an (N, C, H, W) map and an (N, H, W) mask per level. Levels are summed.
+    """
+    levels = []
+    for level, (old, new) in enumerate(zip(teacher, student, strict=True)):
+        mask = None if masks is None else masks[level]
+        # The gap between two centred maps is the centred gap between the maps.
+        gap = _gap(old.movedim(1, -1), new.movedim(1, -1), mask)
+        centre = _image_means(gap.mean(-1), mask)
+        shortfall = (gap - centre.view(-1, 1, 1, 1)).relu_()
+        levels.append(_image_means(shortfall.mean(-1), mask).mean())
+    return torch.stack(levels).sum()
+
+
+def rpn_distillation(
+    teacher_logits: Sequence[Tensor],
+    teacher_deltas: Sequence[Tensor],
+    student_logits: Sequence[Tensor],
+    student_deltas: Sequence[Tensor],
+    masks: Sequence[Tensor] | None = None,
+    threshold: float = 0.1,
+) -> Tensor:
+    """Equation 2: the teacher's objectness is a lower bound for the student's.
+
+    Takes (N, A) logits, (N, A, 4) deltas and an (N, A) mask per level. Box deltas count where the
+    teacher's logit leads by more than `threshold`. Levels are averaged.
+    """
+    outputs = zip(teacher_logits, teacher_deltas, student_logits, student_deltas, strict=True)
+    levels = []
+    for level, (old_logits, old_deltas, logits, deltas) in enumerate(outputs):
+        mask = None if masks is None else masks[level]
+        lead = _gap(old_logits, logits, mask)
+        distance = _gap(old_deltas, deltas, lead > threshold).square().sum(-1)
+        levels.append(_image_means(lead.relu().square() + distance, mask).mean())
+    return torch.stack(levels).mean()
+
+
+def roi_distillation(
+    teacher_logits: Tensor,
+    teacher_deltas: Tensor,
+    student_logits: Tensor,
+    student_deltas: Tensor,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Equation 3: squared error of the old classes' centred logits and box deltas.
+
+    Takes (R, O+1), (R, 4O), (R, K+1), (R, 4K) and an (R,) mask for one image, or the same with a
+    leading N. Each model's logits are centred over all its own columns, new classes included.
+    """
+    if teacher_logits.dim() == 2:
+        teacher_logits, teacher_deltas = teacher_logits[None], teacher_deltas[None]
+        student_logits, student_deltas = student_logits[None], student_deltas[None]
+        mask = None if mask is None else mask[None]
+    old = teacher_logits.shape[-1] - 1
+    centred = _centred(student_logits)
+    known = torch.cat([centred[..., :old], centred[..., -1:]], -1)
+    logit_error = _gap(_centred(teacher_logits), known, mask).square().mean(-1)
+    box_gap = _gap(teacher_deltas, student_deltas[..., : teacher_deltas.shape[-1]], mask)
+    return _image_means(logit_error + 4 * box_gap.square().mean(-1), mask).mean()
+
+
+def _precise(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _centred(logits: Tensor) -> Tensor:
+    logits = _precise(logits)
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def _gap(teacher: Tensor, student: Tensor, mask: Tensor | None) -> Tensor:
+    """Teacher minus student, and zero where `mask`, which spans the leading axes, is False."""
+    gap = _precise(teacher.detach()) - student
+    if mask is None:
+        return gap
+    return torch.where(mask if mask.dim() == gap.dim() else mask[..., None], gap, 0)
+
+
+def _image_means(values: Tensor, mask: Tensor | None) -> Tensor:
+    """The (N,) means of each image's real entries; zero for an image that has none."""
+    values = values.flatten(1)
+    if mask is None:
+        return values.sum(1) / max(values.shape[1], 1)
+    mask = mask.flatten(1)
+    return torch.where(mask, values, 0).sum(1) / mask.sum(1).clamp(min=1)

@@ -1,0 +1,112 @@
+"""The folder that a training leaves: a stock Detectron2 model, and what it knows.
+
+`model_final.pth` and `config.yaml` need nothing but Detectron2. `ilod.json` is written last, so
+a folder that has it is complete.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from .data import class_key
+from .errors import InputError
+from .files import write_json, write_text
+from .settings import changed, differences, flatten, lookup
+
+__all__ = ["ModelFolder", "require_compatible"]
+
+FORMAT_VERSION = 1
+
+# Weights load cleanly under other values of these, and then mean something else.
+_MEANING = (
+    "INPUT.FORMAT",
+    "MODEL.PIXEL_MEAN",
+    "MODEL.PIXEL_STD",
+    "MODEL.RESNETS.STRIDE_IN_1X1",
+    "MODEL.RESNETS.RES5_DILATION",
+    "MODEL.ANCHOR_GENERATOR.SIZES",
+    "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS",
+    "MODEL.RPN.BBOX_REG_WEIGHTS",
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS",
+    "MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION",
+)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, weights: str) -> "ModelFolder | None":
+        """The finished folder that these weights are the model of, if there is one."""
+        folder = cls(Path(weights).parent)
+        return folder if folder.finished and Path(weights) == folder.weights else None
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "model_final.pth"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "ilod.json"
+
+    @property
+    def finished(self) -> bool:
+        return self.manifest.is_file()
+
+    @property
+    def class_names(self) -> list[str]:
+        return self._read()["class_names"]
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        """How it came by its classes: "method" and "new_classes" of each step, and its settings."""
+        return self._read()["steps"]
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            content = json.loads(self.manifest.read_bytes())
+            if content["format_version"] > FORMAT_VERSION:
+                raise ValueError("a newer ilod wrote it; upgrade ilod")
+            return {key: list(content[key]) for key in ("class_names", "steps")}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.manifest} cannot be read: {error}") from error
+
+    def describe(self, cfg: CfgNode, class_names: Sequence[str], steps: list[dict]) -> None:
+        """Complete a folder that already holds its weights."""
+        stock = changed(
+            cfg,
+            {
+                "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
+                "MODEL.ROI_HEADS.NUM_CLASSES": len(class_names),
+                "MODEL.WEIGHTS": str(self.weights.absolute()),
+            },
+        )
+        del stock["ILOD"]
+        write_text(self.config, stock.dump())
+        content = {"format_version": FORMAT_VERSION, "class_names": class_names, "steps": steps}
+        write_json(self.manifest, content)
+
+
+def require_compatible(weights: str, cfg: CfgNode, class_names: Sequence[str] | None) -> None:
+    """If `weights` are in a model folder, check that they are to be used as they were trained."""
+    if (folder := ModelFolder.of(weights)) is None:
+        return
+    for index, (old, new) in enumerate(zip(folder.class_names, class_names or (), strict=False)):
+        if class_key(old) != class_key(new):
+            raise InputError(
+                f"Class {index} of {weights} is {old!r}, but that of the training data is {new!r}. "
+                "The data's classes must begin with the model's, in the model's order."
+            )
+    saved = CfgNode(CfgNode.load_yaml_with_base(str(folder.config), allow_unsafe=False))
+    before, now = (flatten({key: lookup(tree, key) for key in _MEANING}) for tree in (saved, cfg))
+    if changes := differences(before, now):
+        raise InputError(f"{weights} was trained with other settings: {'; '.join(changes)}.")

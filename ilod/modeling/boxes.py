@@ -1,0 +1,69 @@
+"""Batched box arithmetic. Boxes are x0, y0, x1, y1 in pixels; leading axes broadcast."""
+
+from detectron2.modeling.box_regression import Box2BoxTransform
+from torch import Tensor, cat, maximum, minimum
+
+__all__ = ["area", "clip", "decode", "encode", "intersection", "pairwise_iou", "take"]
+
+_TINY = 1e-6  # Keeps the arithmetic on empty padding boxes finite.
+
+
+def area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def intersection(first: Tensor, second: Tensor) -> Tensor:
+    """The (..., G, M) areas shared by (..., G, 4) and (..., M, 4) boxes."""
+    a = first.movedim(-1, 0).contiguous()[..., :, None]
+    b = second.movedim(-1, 0).contiguous()[..., None, :]
+    width = minimum(a[2], b[2]).sub_(maximum(a[0], b[0])).clamp_(min=0)
+    height = minimum(a[3], b[3]).sub_(maximum(a[1], b[1])).clamp_(min=0)
+    return width.mul_(height)
+
+
+def pairwise_iou(first: Tensor, second: Tensor, shared: Tensor | None = None) -> Tensor:
+    """(..., G, M) IoU. Pass `shared` if the intersection is already known."""
+    shared = intersection(first, second) if shared is None else shared
+    union = (area(first)[..., :, None] + area(second)[..., None, :]).sub_(shared)
+    return shared / union.clamp_(min=_TINY)
+
+
+def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Clip (N, M, 4) boxes to their images, whose (N, 2) sizes are width and height."""
+    return minimum(boxes.clamp(min=0), sizes.repeat(1, 2)[:, None])
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """From each image's (N, M, D) rows, those that an (N, S) index names."""
+    return values.gather(1, index[..., None].expand(-1, -1, values.shape[-1]))
+
+
+def encode(source: Tensor, target: Tensor, transform: Box2BoxTransform) -> Tensor:
+    """The deltas that move `source` onto `target`."""
+    centre, size = _centre_and_size(source)
+    target_centre, target_size = _centre_and_size(target)
+    size = size.clamp(min=_TINY)
+    deltas = cat([(target_centre - centre) / size, (target_size.clamp(min=_TINY) / size).log()], -1)
+    return _scaled(deltas, transform.weights)
+
+
+def decode(source: Tensor, deltas: Tensor, transform: Box2BoxTransform) -> Tensor:
+    """The boxes that `deltas` make of `source`."""
+    centre, size = _centre_and_size(source)
+    deltas = _scaled(deltas.clone(), [1 / weight for weight in transform.weights])
+    centre = centre + deltas[..., :2] * size
+    half = 0.5 * size * deltas[..., 2:].clamp(max=transform.scale_clamp).exp()
+    return cat([centre - half, centre + half], -1)
+
+
+def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    size = boxes[..., 2:] - boxes[..., :2]
+    return boxes[..., :2] + 0.5 * size, size
+
+
+def _scaled(deltas: Tensor, factors: list[float]) -> Tensor:
+    """In place, by Python numbers: a tensor of them would have to be copied from the host."""
+    for column, factor in zip(deltas.unbind(-1), factors, strict=True):
+        if factor != 1:
+            column.mul_(factor)
+    return deltas

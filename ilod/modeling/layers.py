@@ -1,0 +1,146 @@
+"""Faster ways to run stock modules, on the modules' own parameters.
+
+FrozenBN is folded into the convolution before it, and what cannot change is folded only once.
+A module with no fast form here is called as it is, under autocast.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
+from torch import Tensor, nn
+
+from ..kernels import Geometry, Kernels
+
+__all__ = ["Block", "Conv", "Layer", "Mode", "Plain", "layer"]
+
+Layer = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Mode:
+    kernels: Kernels
+    training: bool  # If not, every weight counts as constant.
+
+
+def layer(module: nn.Module, mode: Mode) -> Layer:
+    """The fastest form of `module`. Subclasses may compute anything, so types match exactly."""
+    kind = type(module)
+    if kind is nn.Sequential:
+        return Chain([layer(child, mode) for child in module.children()])
+    if all(_foldable(conv) for conv in module.modules() if isinstance(conv, nn.Conv2d)):
+        if kind is Conv2d and isinstance(module.activation, nn.ReLU | None):
+            return Conv(module, mode, relu=module.activation is not None)
+        if kind is BasicStem:
+            return Chain([Conv(module.conv1, mode, relu=True), nn.MaxPool2d(3, 2, 1)])
+        if kind in (BasicBlock, BottleneckBlock):
+            return Block(module, mode)
+    return Plain(module, mode)
+
+
+def _foldable(conv: nn.Module) -> bool:
+    return type(conv) is Conv2d and (conv.norm is None or type(conv.norm) is FrozenBatchNorm2d)
+
+
+class Plain:
+    def __init__(self, module: nn.Module, mode: Mode) -> None:
+        self.module, self.dtype = module, mode.kernels.dtype
+
+    def __call__(self, x: Any) -> Any:
+        device = (x if isinstance(x, Tensor) else x[0]).device.type
+        reduced = self.dtype != torch.float32
+        # A CUDA graph would go on using cached casts after the weights have changed.
+        with torch.autocast(device, torch.bfloat16, enabled=reduced, cache_enabled=False):
+            y = self.module(x)
+        return y.to(self.dtype) if isinstance(y, Tensor) else y
+
+
+class Chain:
+    def __init__(self, layers: list[Layer]) -> None:
+        self.layers = layers
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for one in self.layers:
+            x = one(x)
+        return x
+
+
+class Conv:
+    """A Detectron2 convolution with its FrozenBN, if it has one."""
+
+    def __init__(self, module: Any, mode: Mode, relu: bool = False) -> None:
+        self.module, self.kernels, self.relu = module, mode.kernels, relu
+        self.geometry = Geometry(module.stride, module.padding, module.dilation, module.groups)
+        self.scale = module.weight.new_ones(module.out_channels)
+        self.shift = torch.zeros_like(self.scale)
+        if (norm := module.norm) is not None:  # In fp32: some ImageNet variances are 1e-45.
+            self.scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+            self.shift = norm.bias - norm.running_mean * self.scale
+        self._weight: Tensor | None = None
+        self._bias: Tensor | None = None
+        with torch.no_grad():
+            if not (mode.training and module.weight.requires_grad):
+                self._weight = self.weight()
+            if not (mode.training and module.bias is not None):
+                self._bias = self.bias()
+
+    def weight(self) -> Tensor:
+        if self._weight is not None:
+            return self._weight
+        return _Fold.apply(self.module.weight, self.scale.view(-1, 1, 1, 1), self.kernels.dtype)
+
+    def bias(self) -> Tensor:
+        if self._bias is not None:
+            return self._bias
+        own = self.module.bias
+        return (self.shift if own is None else self.shift + own * self.scale).to(self.kernels.dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.relu:
+            return self.kernels.conv_relu(x, self.weight(), self.bias(), None, self.geometry)
+        return F.conv2d(x, self.weight(), self.bias(), *self.geometry)
+
+
+class _Fold(torch.autograd.Function):
+    """Scale and cast a weight, in one pass each way."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        folded = torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last)
+        return torch.mul(weight, scale, out=folded)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        weight, scale = ctx.saved_tensors
+        return torch.mul(grad, scale, out=torch.empty_like(weight)), None, None
+
+
+class Block:
+    """A residual block. The shortcut's bias is added with the last convolution's."""
+
+    def __init__(self, module: Any, mode: Mode) -> None:
+        names = [name for name in ("conv1", "conv2", "conv3") if hasattr(module, name)]
+        self.first, *self.middle, self.last = (
+            Conv(getattr(module, name), mode, relu=True) for name in names
+        )
+        self.shortcut = None if module.shortcut is None else Conv(module.shortcut, mode)
+        self.kernels = mode.kernels
+        self.bias = self.last.shift + (0 if self.shortcut is None else self.shortcut.shift)
+        self.bias = self.bias.to(mode.kernels.dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.shortcut is None:
+            return self.finish(self.first(x), x)
+        skipped = F.conv2d(x, self.shortcut.weight(), None, *self.shortcut.geometry)
+        return self.finish(self.first(x), skipped)
+
+    def finish(self, x: Tensor, skipped: Tensor) -> Tensor:
+        """The rest of the block, from the results of its first convolution and its shortcut."""
+        for conv in self.middle:
+            x = conv(x)
+        return self.kernels.conv_relu(x, self.last.weight(), self.bias, skipped, self.last.geometry)

@@ -1,0 +1,170 @@
+"""One stock detector run on a batch, with its intermediate outputs in reach.
+
+Shapes: N images, A anchors, R regions, K classes. No shape depends on a tensor's values.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from detectron2.modeling import GeneralizedRCNN
+from torch import Tensor
+
+from .backbone import Features, StagedBackbone
+from .batch import PADDING, Batch
+from .boxes import clip, decode, take
+from .heads import BoxHead, Predictions, RPNHead
+from .layers import Mode
+
+__all__ = ["Detections", "Network", "Outputs", "Regions"]
+
+
+class Regions(NamedTuple):
+    boxes: Tensor  # (N, R, 4)
+    valid: Tensor  # (N, R), False on padding
+
+
+class Detections(NamedTuple):
+    """Best first, in the pixels of the batch."""
+
+    boxes: Tensor  # (N, R, 4)
+    scores: Tensor  # (N, R)
+    classes: Tensor  # (N, R), PADDING after the last detection
+
+
+class Network:
+    """The fast form of a `GeneralizedRCNN`. Build a new one when a constant weight changes."""
+
+    def __init__(self, model: GeneralizedRCNN, mode: Mode) -> None:
+        self.model, self.kernels = model, mode.kernels
+        self.rpn = model.proposal_generator
+        self.backbone = StagedBackbone(model.backbone, mode)
+        self.rpn_head = RPNHead(self.rpn.rpn_head, mode)
+        self.box_head = BoxHead(model.roi_heads, mode)
+        self.strides = {name: spec.stride for name, spec in model.backbone.output_shape().items()}
+
+    def normalize(self, batch: Batch) -> Tensor:
+        """The backbone's input, which is zero on the padding."""
+        # Whole rows at a time: broadcasting over the three channels of a pixel does not vectorise.
+        count, _, height, width = batch.pixels.shape
+        rows = batch.pixels.movedim(1, -1).flatten(2)
+        mean, std = (
+            x.flatten().repeat(width) for x in (self.model.pixel_mean, self.model.pixel_std)
+        )
+        across = torch.arange(3 * width, device=rows.device) < 3 * batch.sizes[:, :1]
+        down = torch.arange(height, device=rows.device) < batch.sizes[:, 1:]
+        rows = (rows - mean).mul_((across / std)[:, None]).mul_(down.float()[..., None])
+        return rows.to(self.kernels.dtype).view(count, height, width, 3).movedim(-1, 1)
+
+    def __call__(
+        self, batch: Batch, pixels: Tensor | None = None, trunk: Features | None = None
+    ) -> "Outputs":
+        """Pass `pixels` and `trunk` if they have been computed for another model."""
+        pixels = self.normalize(batch) if pixels is None else pixels
+        return Outputs(self, batch, self.backbone(pixels, trunk))
+
+
+class Outputs:
+    """What one model makes of a batch.
+
+    Attributes:
+        features: the backbone's (N, C, H, W) maps by name.
+        objectness, deltas: the RPN's (N, A) logits and (N, A, 4) deltas, per level.
+    """
+
+    def __init__(self, network: Network, batch: Batch, features: Features) -> None:
+        self.network, self.batch, self.features = network, batch, features
+        self._rpn_maps = [features[name] for name in network.rpn.in_features]
+        self.objectness, self.deltas = network.rpn_head(self._rpn_maps)
+
+    @property
+    def num_classes(self) -> int:
+        return self.network.model.roi_heads.num_classes
+
+    @cached_property
+    def anchors(self) -> list[Tensor]:
+        """(A, 4) per level."""
+        return [boxes.tensor for boxes in self.network.rpn.anchor_generator(self._rpn_maps)]
+
+    @cached_property
+    def feature_masks(self) -> dict[str, Tensor]:
+        """(N, H, W) by name: False where a cell lies on the padding."""
+        strides = self.network.strides
+        return {name: self.batch.mask(x.shape, strides[name]) for name, x in self.features.items()}
+
+    @cached_property
+    def anchor_masks(self) -> list[Tensor]:
+        """(N, A) per level: False where an anchor's cell lies on the padding."""
+        rpn = self.network.rpn
+        levels = zip(rpn.in_features, rpn.anchor_generator.num_anchors, strict=True)
+        return [
+            self.feature_masks[x][..., None].expand(-1, -1, -1, n).flatten(1) for x, n in levels
+        ]
+
+    @torch.no_grad()
+    def proposals(self, training: bool = False, count: int | None = None) -> Regions:
+        """The RPN's proposals, best first, by its training or test settings; `count` at most."""
+        rpn = self.network.rpn
+        levels = []
+        for level, (anchors, logits, deltas) in enumerate(
+            zip(self.anchors, self.objectness, self.deltas, strict=True)
+        ):
+            scores, best = logits.topk(min(rpn.pre_nms_topk[training], len(anchors)), sorted=False)
+            boxes = decode(anchors[best], take(deltas, best), rpn.box2box_transform)
+            levels.append((boxes, scores, torch.full_like(best, level)))
+        boxes, scores, groups = (torch.cat(parts, 1) for parts in zip(*levels, strict=True))
+        boxes = clip(boxes, self.batch.sizes)
+        usable = (boxes[..., 2:] - boxes[..., :2] > rpn.min_box_size).all(-1) & scores.isfinite()
+        count = count or rpn.post_nms_topk[training]
+        found = self._suppress(boxes, scores, groups, usable, rpn.nms_thresh, count)
+        return Regions(found.boxes, found.classes >= 0)
+
+    def classify(self, boxes: Tensor) -> Predictions:
+        """Run the box head on (N, R, 4) boxes."""
+        return self.network.box_head(self.features, boxes)
+
+    @torch.no_grad()
+    def detect(
+        self,
+        regions: Regions | None = None,
+        threshold: float | None = None,
+        nms_threshold: float | None = None,
+        count: int | None = None,
+    ) -> Detections:
+        """The final detections. Whatever is not given follows the model's test settings."""
+        predictor = self.network.box_head.predictor
+        regions = self.proposals() if regions is None else regions
+        threshold = predictor.test_score_thresh if threshold is None else threshold
+        nms_threshold = predictor.test_nms_thresh if nms_threshold is None else nms_threshold
+        logits, deltas, _ = self.classify(regions.boxes)
+        scores = logits.softmax(-1)[..., :-1]
+        boxes = decode(
+            regions.boxes[:, :, None], deltas.unflatten(-1, (-1, 4)), predictor.box2box_transform
+        )
+        usable = (scores > threshold) & regions.valid[..., None] & boxes.isfinite().all(-1)
+        boxes = clip(boxes.expand(*scores.shape, 4).flatten(1, 2), self.batch.sizes)
+        classes = torch.arange(scores.shape[-1], device=scores.device).expand(scores.shape)
+        candidates = (x.flatten(1) for x in (scores, classes, usable))
+        count = count or predictor.test_topk_per_image
+        return self._suppress(boxes, *candidates, nms_threshold, count)  # type: ignore[call-arg]
+
+    def _suppress(
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        groups: Tensor,
+        usable: Tensor,
+        threshold: float,
+        count: int,
+    ) -> Detections:
+        """The best `count` usable boxes after NMS within each group; all if `count` is negative."""
+        scores, order = torch.where(usable, scores, -torch.inf).sort(descending=True, stable=True)
+        boxes, groups = take(boxes, order), torch.where(usable, groups, PADDING).gather(1, order)
+        count = min(count, order.shape[1]) if count >= 0 else order.shape[1]
+        kept = self.network.kernels.nms(boxes, groups, threshold, count)
+        found, kept = kept >= 0, kept.clamp(min=0)
+        return Detections(
+            torch.where(found[..., None], take(boxes, kept), 0),
+            torch.where(found, scores.gather(1, kept), 0),
+            torch.where(found, groups.gather(1, kept), PADDING),
+        )

@@ -1,0 +1,84 @@
+"""A student and its teacher, ready to run: weights folded, stages shared and graphs recorded."""
+
+from typing import Any
+
+import torch
+from detectron2.layers import FrozenBatchNorm2d
+from detectron2.modeling import GeneralizedRCNN
+from torch import Tensor, nn
+
+from ..graphs import CudaRecorder, Replayer
+from ..kernels import Kernels
+from .batch import Batch
+from .layers import Mode
+from .network import Detections, Network, Outputs
+
+__all__ = ["Runtime"]
+
+
+class Runtime:
+    """Serves the mode that the student is in now, until it is `stale`."""
+
+    def __init__(
+        self,
+        student: GeneralizedRCNN,
+        teacher: GeneralizedRCNN | None,
+        kernels: Kernels,
+        cuda_graphs: bool,
+    ) -> None:
+        self.training = student.training
+        self.student = Network(student, Mode(kernels, self.training))
+        self.teacher = None if teacher is None else Network(teacher, Mode(kernels, False))
+        self.same_input = teacher is not None and all(
+            torch.equal(getattr(student, name), getattr(teacher, name))
+            for name in ("pixel_mean", "pixel_std")
+        )
+        self.shared_depth = 0
+        if self.teacher is not None and self.same_input:
+            self.shared_depth = self.student.backbone.shared_depth(self.teacher.backbone)
+
+        modules = [part for model in (student, teacher) if model for part in _modules(model)]
+        # A graph would skip the Python code of a user's own module, which may do anything.
+        stock = all(type(part).__module__.startswith(("torch.", "detectron2.")) for part in modules)
+        capturable = student.device.type == "cuda" and kernels.capturable and stock
+        self.replayer = Replayer(CudaRecorder()) if cuda_graphs and capturable else None
+        self._watched = [tensor for module in modules for tensor in _foldable(module)]
+        self._stamp = self._read_stamp()
+
+    @property
+    def stale(self) -> bool:
+        """Whether a tensor taken for constant has been changed, or one frozen or thawed."""
+        return self._stamp != self._read_stamp()
+
+    def _read_stamp(self) -> list[Any]:
+        return [
+            (x.data_ptr(), None if self.training and x.requires_grad else x._version)
+            for x in self._watched
+        ]
+
+    def outputs(self, batch: Batch) -> tuple[Outputs, Outputs | None]:
+        """The student's and the teacher's outputs, from one pass through the stages they share."""
+        if self.teacher is None:
+            return self.student(batch), None
+        with torch.no_grad():
+            pixels = self.student.normalize(batch)
+            trunk = self.student.backbone.trunk(pixels, self.shared_depth)
+            teacher = self.teacher(batch, pixels if self.same_input else None, trunk)
+        return self.student(batch, pixels, trunk), teacher
+
+    def detect(self, batch: Batch) -> Detections:
+        def detect(*tensors: Tensor) -> Detections:
+            return self.student(Batch(*tensors)).detect()
+
+        return detect(*batch) if self.replayer is None else self.replayer(detect, batch)
+
+
+def _modules(model: GeneralizedRCNN) -> list[nn.Module]:
+    parts = model.backbone, model.proposal_generator, model.roi_heads
+    return [module for part in parts for module in part.modules()]
+
+
+def _foldable(module: nn.Module) -> list[Tensor]:
+    if isinstance(module, FrozenBatchNorm2d):
+        return list(module.buffers())
+    return list(module.parameters(recurse=False))

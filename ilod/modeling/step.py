@@ -1,0 +1,106 @@
+"""Everything that a training step has computed, and Faster R-CNN's losses on it.
+
+Shapes: N images, S sampled regions per image, K classes.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .batch import Targets
+from .boxes import encode, take
+from .heads import Predictions
+from .network import Outputs
+from .sampling import Sample, Samples
+
+__all__ = ["Step"]
+
+
+@dataclass
+class Step:
+    """What a method makes its losses from."""
+
+    student: Outputs
+    _teacher: Outputs | None
+    targets: Targets
+    samples: Samples
+
+    @property
+    def teacher(self) -> Outputs:
+        if self._teacher is None:
+            raise AttributeError("A method that sets needs_teacher = False has no teacher.")
+        return self._teacher
+
+    @cached_property
+    def predictions(self) -> Predictions:
+        """The student's, on the sampled regions."""
+        return self.student.classify(self.samples.regions.boxes)
+
+    def classify_also(self, boxes: Tensor) -> Predictions:
+        """The student's predictions on further (N, R, 4) boxes.
+
+        Called before `predictions` is first used, it computes both in one pass of the box head.
+        """
+        if "predictions" in vars(self):
+            return self.student.classify(boxes)
+        sampled = self.samples.regions.boxes
+        both = self.student.classify(torch.cat([sampled, boxes], 1))
+        self.predictions, further = both.split(sampled.shape[1])
+        return further
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """(N, S): the class of each sampled region, and K for background."""
+        regions = self.samples.regions
+        classes = self.targets.classes.gather(1, regions.target)
+        return torch.where(regions.positive, classes, self.student.num_classes)
+
+    def region_mean(self, values: Tensor) -> Tensor:
+        """The mean of (N, S) values over the whole batch's valid regions."""
+        valid = self.samples.regions.valid
+        return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)
+
+    def detection_losses(self) -> dict[str, Tensor]:
+        """Faster R-CNN's four losses, with Detectron2's names, weights and normalisation."""
+        return self.box_losses() | self.rpn_losses()
+
+    def rpn_losses(self) -> dict[str, Tensor]:
+        rpn, anchors = self.student.network.rpn, self.samples.anchors
+        logits = torch.cat(self.student.objectness, 1).gather(1, anchors.index)
+        deltas = take(torch.cat(self.student.deltas, 1), anchors.index)
+        error = F.binary_cross_entropy_with_logits(
+            logits, anchors.positive.to(logits.dtype), reduction="none"
+        )
+        count = rpn.batch_size_per_image * len(logits)
+        losses = {
+            "loss_rpn_cls": torch.where(anchors.valid, error, 0).sum() / count,
+            "loss_rpn_loc": self._regression(deltas, anchors, rpn).sum() / count,
+        }
+        return _weighted(losses, rpn.loss_weight)
+
+    def box_losses(self) -> dict[str, Tensor]:
+        predictor = self.student.network.box_head.predictor
+        logits, deltas, _ = self.predictions
+        error = -logits.log_softmax(-1).gather(2, self.labels[..., None])[..., 0]
+        deltas = deltas.unflatten(-1, (-1, 4))
+        own = self.labels.clamp(max=deltas.shape[2] - 1)[..., None, None].expand(-1, -1, 1, 4)
+        box_error = self._regression(
+            deltas.gather(2, own)[:, :, 0], self.samples.regions, predictor
+        )
+        losses = {"loss_cls": self.region_mean(error), "loss_box_reg": self.region_mean(box_error)}
+        return _weighted(losses, predictor.loss_weight)
+
+    def _regression(self, deltas: Tensor, sample: Sample, head: torch.nn.Module) -> Tensor:
+        """The (N, S) smooth L1 errors of the positives, by the settings of an RPN or predictor."""
+        wanted = encode(
+            sample.boxes, take(self.targets.boxes, sample.target), head.box2box_transform
+        )
+        error = F.smooth_l1_loss(deltas, wanted, reduction="none", beta=head.smooth_l1_beta)
+        return torch.where(sample.positive, error.sum(-1), 0)
+
+
+def _weighted(losses: dict[str, Tensor], weights: dict[str, float]) -> dict[str, Tensor]:
+    return {name: value * weights.get(name, 1.0) for name, value in losses.items()}

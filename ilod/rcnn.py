@@ -1,0 +1,195 @@
+"""The meta-architecture: a stock Faster R-CNN that learns beside a frozen copy of its old self."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.data import MetadataCatalog
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import get_event_storage
+from torch import Tensor, nn
+
+from .errors import InputError
+from .kernels import select_dtype, select_kernels
+from .methods import Finetune, Method, get_method
+from .model_folder import require_compatible
+from .modeling.batch import Batch, Canvases, collate
+from .modeling.runtime import Runtime
+from .modeling.sampling import Samples
+from .modeling.support import require_supported
+from .settings import changed
+from .weights import count_classes, grow_head, load_backbone, load_strictly, read_checkpoint
+
+__all__ = ["IncrementalRCNN", "training_classes"]
+
+
+@META_ARCH_REGISTRY.register()
+class IncrementalRCNN(GeneralizedRCNN):
+    """The student. Its weights are a stock `GeneralizedRCNN`'s, with the method's beside them.
+
+    Built from a config, it starts from MODEL.WEIGHTS. If those are a detector's, that detector is
+    the teacher, and the head grows to the classes of DATASETS.TRAIN. Otherwise there is nothing to
+    distil, and it trains as a plain Faster R-CNN.
+
+    The teacher is kept out of the module tree, so that `train()`, optimizers, checkpointers and
+    DistributedDataParallel never reach it.
+    """
+
+    teacher: GeneralizedRCNN | None
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        method: Method,
+        teacher: GeneralizedRCNN | None = None,
+        canvases: Mapping[bool, Canvases],
+        precision: str = "auto",
+        fast_kernels: bool = True,
+        cuda_graphs: bool = True,
+        initialize: Callable[["IncrementalRCNN"], None] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`canvases` are by `training`. `initialize` loads the weights to start from."""
+        super().__init__(**kwargs)
+        self.canvases, self.precision = canvases, precision
+        self.fast_kernels, self.cuda_graphs = fast_kernels, cuda_graphs
+        self._runtimes: dict[bool, Runtime] = {}
+        self.num_old_classes = 0  # Those of the detector that it started from.
+        vars(self)["teacher"] = teacher and teacher.eval().requires_grad_(False)
+        if initialize is not None:
+            initialize(self)
+        for module in self.modules():  # As the activations are, which saves reordering gradients.
+            if isinstance(module, nn.Conv2d) and module.kernel_size != (1, 1):
+                module.to(memory_format=torch.channels_last)
+        self.method = method
+        method.initialize(self, teacher)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        require_supported(cfg)
+        name, method = cfg.MODEL.WEIGHTS, get_method(cfg.ILOD.METHOD)
+        state = read_checkpoint(name)["model"] if name else {}
+        known, names = count_classes(state), training_classes(cfg)
+        total = len(names) if names else cfg.MODEL.ROI_HEADS.NUM_CLASSES
+        cfg = changed(cfg, {"MODEL.ROI_HEADS.NUM_CLASSES": total})
+
+        teacher = None
+        if known is not None:
+            if known > total:
+                raise InputError(
+                    f"{name} has {known} classes, but the model is to have {total}. The training "
+                    "data's `thing_classes` must list the old classes and then the new ones."
+                )
+            require_compatible(name, cfg, names)
+            if method.needs_teacher:
+                teacher = GeneralizedRCNN(changed(cfg, {"MODEL.ROI_HEADS.NUM_CLASSES": known}))
+                load_strictly(teacher, state, name)
+
+        def initialize(model: IncrementalRCNN) -> None:
+            if known is not None:
+                load_strictly(model, grow_head(state, model.state_dict()), name)
+                model.num_old_classes = known
+            elif name:
+                load_backbone(model, state, name, cfg)
+
+        return super().from_config(cfg) | {
+            "method": (Finetune if method.needs_teacher and teacher is None else method)(cfg),
+            "teacher": teacher,
+            "canvases": {mode: Canvases.from_config(cfg, mode) for mode in (True, False)},
+            "precision": cfg.ILOD.PRECISION,
+            "fast_kernels": cfg.ILOD.FAST_KERNELS,
+            "cuda_graphs": cfg.ILOD.CUDA_GRAPHS,
+            "initialize": initialize,
+        }
+
+    def forward(self, batched_inputs: list[dict]) -> Any:
+        """Named losses in training mode; otherwise one {"instances": ...} for each picture."""
+        if not self.training:
+            return self.inference(batched_inputs)
+        self.visualize(batched_inputs)
+        return self.losses(self.collate(batched_inputs))
+
+    def collate(self, inputs: list[dict]) -> Batch:
+        if self.training and not all("instances" in item for item in inputs):
+            raise InputError('In training, the dict of every picture needs "instances".')
+        if not self.training:
+            inputs = [{"image": item["image"]} for item in inputs]
+        canvases = self.canvases[self.training] if self.device.type == "cuda" else None
+        divisibility = self.backbone.size_divisibility
+        return collate(inputs, self.device, self.roi_heads.num_classes, divisibility, canvases)
+
+    def losses(self, batch: Batch, samples: Samples | None = None) -> dict[str, Tensor]:
+        """The training step's forward pass. `samples` stand in for the random draw."""
+        with torch.autocast(self.device.type, enabled=False):  # Each part chooses its own type.
+            return self.method(*self.runtime().outputs(batch), samples)
+
+    def inference(
+        self,
+        batched_inputs: list[dict],
+        detected_instances: list[Instances] | None = None,
+        do_postprocess: bool = True,
+    ) -> list:
+        """As `GeneralizedRCNN.inference`, but the results are on the CPU."""
+        assert not self.training
+        if detected_instances is not None:
+            return super().inference(batched_inputs, detected_instances, do_postprocess)
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            found = [x.cpu() for x in self.runtime().detect(self.collate(batched_inputs))]
+        sizes = [tuple(item["image"].shape[1:]) for item in batched_inputs]
+        results = []
+        for size, boxes, scores, classes in zip(sizes, *found, strict=True):
+            real = classes >= 0
+            fields = {"scores": scores[real], "pred_classes": classes[real]}
+            results.append(Instances(size, pred_boxes=Boxes(boxes[real]), **fields))
+        return self._postprocess(results, batched_inputs, sizes) if do_postprocess else results
+
+    def visualize(self, inputs: list[dict]) -> None:
+        """Every VIS_PERIOD iterations, send TensorBoard a picture of labels and proposals."""
+        if self.vis_period > 0 and get_event_storage().iter % self.vis_period == 0:
+            with torch.no_grad():
+                boxes, valid = self.runtime().student(self.collate(inputs[:1])).proposals()
+            proposals = Instances((0, 0), proposal_boxes=Boxes(boxes[valid]))
+            self.visualize_training([inputs[0] | {"image": inputs[0]["image"].cpu()}], [proposals])
+
+    def runtime(self) -> Runtime:
+        """The fast forms for the present mode, rebuilt if a weight that they folded has changed."""
+        if self.training not in self._runtimes or self._runtimes[self.training].stale:
+            dtype = select_dtype(self.device, self.precision)
+            kernels = select_kernels(self.device, dtype, self.fast_kernels)
+            teacher = self.teacher if self.training else None
+            self._runtimes[self.training] = Runtime(self, teacher, kernels, self.cuda_graphs)
+        return self._runtimes[self.training]
+
+    def train(self, mode: bool = True) -> "IncrementalRCNN":
+        if mode:  # Fused optimizers and graphs change weights without a trace in their version.
+            self._runtimes.pop(False, None)
+        return super().train(mode)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        # Detectron2's checkpointer drops tensors of the wrong shape and only warns.
+        is_detector = any(key.startswith("proposal_generator.") for key in state_dict)
+        if is_detector and not self.num_old_classes and count_classes(dict(state_dict)) is None:
+            raise InputError(
+                "The checkpoint has another number of classes than the model. To add classes to "
+                "it, name it in MODEL.WEIGHTS before the model is built."
+            )
+        self._runtimes.clear()
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def _apply(self, fn: Callable, *args: Any, **kwargs: Any) -> "IncrementalRCNN":
+        self._runtimes.clear()
+        if self.teacher is not None:
+            self.teacher._apply(fn, *args, **kwargs)
+        return super()._apply(fn, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_runtimes": {}}
+
+
+def training_classes(cfg: CfgNode) -> list[str] | None:
+    """The class names that the training data has registered, if any."""
+    names = [MetadataCatalog.get(name).get("thing_classes") for name in cfg.DATASETS.TRAIN]
+    return names[0] if names else None

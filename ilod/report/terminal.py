@@ -1,0 +1,63 @@
+"""Tables on standard output."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+__all__ = ["cell", "print_results", "print_table"]
+
+
+def cell(value: Any) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:.1f}" if isinstance(value, float) else str(value)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Text is aligned left and numbers right. Nothing is read as markup, or cut short."""
+    rows = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(header):
+        is_text = any(isinstance(row[index], str) and row[index] for row in rows)
+        table.add_column(name, justify="left" if is_text else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(cell, row))
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(f"\n{title}", style="bold")
+    console.print(table)
+
+
+def print_results(runs: Sequence[dict[str, Any]]) -> None:
+    """The results of one protocol, under one method or several."""
+    rows = [
+        (run["method"] if row["step"] else None, row)
+        for number, run in enumerate(runs)
+        for row in run["steps"]
+        if row["step"] or number == 0
+    ]
+    names = [f"step {row['step']}" + (f" {method}" if method else "") for method, row in rows]
+    if len(set(names)) < len(names):
+        names = [row["dataset"] for _, row in rows]
+    classes = dict.fromkeys(name for _, row in rows for name in row["per_class"])
+    print_table(
+        "AP50 by class (11-point, %)",
+        ["class", *names],
+        (
+            [name, *(row["per_class"].get(name, {"AP50": ""})["AP50"] for _, row in rows)]
+            for name in classes
+        ),
+    )
+    keys = "AP50_old", "AP50_new", "AP50", "AP50_all_point", "forgetting"
+    print_table(
+        "Mean AP50 (11-point, %); old: the base classes, new: those added since",
+        ["model", "classes", "old", "new", "all", "all-point", "forgetting"],
+        (
+            [name, len(row["per_class"]), *(row.get(key) for key in keys)]
+            for name, (_, row) in zip(names, rows, strict=True)
+        ),
+    )

@@ -1,0 +1,43 @@
+"""Reading, changing and comparing config trees by dotted keys."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+__all__ = ["changed", "differences", "flatten", "lookup"]
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves by dotted key, as JSON would give them back: tuples become lists."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = json.loads(json.dumps(value))
+    return flat
+
+
+def lookup(tree: Mapping[str, Any], key: str, default: Any = None) -> Any:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        tree = tree.get(parent, {})
+    return tree.get(leaf, default)
+
+
+def changed(cfg: Any, values: Mapping[str, Any]) -> Any:
+    """A copy of a config with other values for some keys."""
+    cfg = cfg.clone()
+    for key, value in values.items():
+        parent, _, leaf = key.rpartition(".")
+        (lookup(cfg, parent) if parent else cfg)[leaf] = value
+    return cfg
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A line for each key that both flat dicts have, with different values."""
+    return [
+        f"{key} was {before[key]}, and is now {value}"
+        for key, value in now.items()
+        if key in before and before[key] != value
+    ]

@@ -1,0 +1,188 @@
+"""Reading weights, and loading them strictly: what does not fit the model is an error."""
+
+import pickle
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.checkpoint.c2_model_loading import convert_basic_c2_names
+from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
+from torch import Tensor, nn
+
+from .errors import InputError
+
+__all__ = ["count_classes", "grow_head", "load_backbone", "load_strictly", "read_checkpoint"]
+
+State = dict[str, Tensor]
+
+_HUB_NAME = re.compile(r"timm/[\w.-]+")
+_CLASSIFIER = re.compile(r"roi_heads\.box_predictor\.(\d+\.)?cls_score\.(weight|bias)")
+_PER_CLASS = re.compile(r"roi_heads\.box_predictor\.bbox_pred\.(weight|bias)")
+# Old checkpoints hold these, which now come from the config.
+_SETTINGS = re.compile(r"pixel_(mean|std)|.*anchor_generator\.cell_anchors.*")
+_IMAGENET_HEAD = re.compile(r"(fc|fc1000|pred|linear|stem\.fc)\..*|.*num_batches_tracked")
+_TORCHVISION_NAMES = [
+    (r"^(conv1|bn1)\.", r"stem.\1."),
+    (r"^layer(\d)", lambda found: f"res{int(found[1]) + 1}"),
+    (r"\bbn(\d)\.", r"conv\1.norm."),
+    (r"downsample\.0", "shortcut"),
+    (r"downsample\.1", "shortcut.norm"),
+]
+
+
+def read_checkpoint(name: str) -> dict[str, Any]:
+    """Read a .pth, .pkl or .safetensors file, a detectron2:// address or a "timm/..." name.
+
+    The weights are under "model". No file can run code.
+    """
+    path = _locate(name)
+    try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            content: Any = load_file(path)
+        elif path.suffix == ".pkl":
+            with path.open("rb") as file:
+                content = _ArrayUnpickler(file, encoding="latin1").load()
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        if "model" not in content:
+            content = {"model": content.get("blobs", content)}
+        content["model"] = {
+            key.removeprefix("module."): torch.as_tensor(value)
+            for key, value in content["model"].items()
+            if not _SETTINGS.fullmatch(key) and not key.endswith("_momentum")
+        }
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise InputError(
+            f"{name} is damaged, or is not a checkpoint of tensors and plain values "
+            f"({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})."
+        ) from error
+    return content
+
+
+def _locate(name: str) -> Path:
+    try:
+        if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+            return _download(name)
+        path = Path(PathManager.get_local_path(name)).expanduser()
+    except Exception as error:  # Each download library has errors of its own.
+        raise InputError(f"Cannot download the weights {name}: {error}") from error
+    if not path.is_file():
+        raise InputError(f"{name}: there is no such weights file.")
+    return path
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "model.safetensors")
+    return Path(cached if isinstance(cached, str) else hf_hub_download(name, "model.safetensors"))
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """Reads the model zoo's dicts of NumPy arrays, and nothing else."""
+
+    ALLOWED = re.compile(
+        r"collections OrderedDict|_codecs encode|numpy (ndarray|dtype)"
+        r"|numpy\._?core\.(multiarray (_reconstruct|scalar)|numeric _frombuffer)"
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not self.ALLOWED.fullmatch(f"{module} {name}"):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return super().find_class(module, name)
+
+
+def count_classes(state: State) -> int | None:
+    """The number of classes of a detector's weights; None for those of a backbone."""
+    return next(
+        (len(value) - 1 for key, value in state.items() if _CLASSIFIER.fullmatch(key)), None
+    )
+
+
+def grow_head(old: State, fresh: State) -> State:
+    """`old` with the further classes of `fresh`: old rows stay, and background moves to the end."""
+    grown = dict(old)
+    for key, rows in old.items():
+        wanted = fresh.get(key, rows).cpu()
+        if len(wanted.shape) and len(wanted) > len(rows) and wanted.shape[1:] == rows.shape[1:]:
+            if _CLASSIFIER.fullmatch(key):
+                grown[key] = torch.cat([rows[:-1], wanted[len(rows) - 1 : -1], rows[-1:]])
+            elif _PER_CLASS.fullmatch(key) and len(rows) == 4 * (count_classes(old) or 0):
+                grown[key] = torch.cat([rows, wanted[len(rows) :]])
+    return grown
+
+
+def load_strictly(model: nn.Module, state: State, name: str) -> None:
+    """Load a whole detector. `name` is for the message if it does not fit."""
+    _require_fit(model.state_dict(), state, name)
+    model.load_state_dict(state)
+
+
+def load_backbone(model: nn.Module, state: State, name: str, cfg: CfgNode) -> None:
+    """Load ImageNet weights, named as by torchvision, timm, Detectron2 or Caffe2."""
+    if "conv1_w" in state:
+        state = dict(zip(convert_basic_c2_names(list(state)), state.values(), strict=True))
+    elif "layer1.0.conv1.weight" in state:
+        _require_torchvision_settings(cfg, name)
+        for pattern, replacement in _TORCHVISION_NAMES:
+            state = {re.sub(pattern, replacement, key): value for key, value in state.items()}  # type: ignore[call-overload]
+    current = model.state_dict()
+    body = "backbone.bottom_up." if hasattr(model.backbone, "bottom_up") else "backbone."
+    places = {  # C4 keeps res5 in its box head.
+        key.removeprefix(body).removeprefix("roi_heads."): key
+        for key in current
+        if key.startswith((body, "roi_heads.res5.")) and not _IMAGENET_HEAD.fullmatch(key)
+    }
+    state = {key.removeprefix(body): value for key, value in state.items()}
+    state = {key: value for key, value in state.items() if not _IMAGENET_HEAD.fullmatch(key)}
+    stages = {key.partition(".")[0] for key in places}
+    unused = {f"res{stage}" for stage in range(2, 6)} - stages
+    state = {key: value for key, value in state.items() if key.partition(".")[0] not in unused}
+    # Caffe2 weights have the statistics folded into the scale and shift, and unused biases.
+    if not any(key.endswith("running_var") for key in state):
+        state |= {key: current[place] for key, place in places.items() if ".running_" in key}
+        state = {k: v for k, v in state.items() if k in places or not k.endswith(".bias")}
+    _require_fit({key: current[place] for key, place in places.items()}, state, name)
+    model.load_state_dict(current | {places[key]: value for key, value in state.items()})
+
+
+def _require_torchvision_settings(cfg: CfgNode, name: str) -> None:
+    """With any other settings such weights load cleanly and give wrong features."""
+    resnets = cfg.MODEL.RESNETS
+    wrong = {
+        "MODEL.RESNETS.STRIDE_IN_1X1 False": resnets.STRIDE_IN_1X1 and resnets.DEPTH >= 50,
+        "INPUT.FORMAT RGB": cfg.INPUT.FORMAT != "RGB",
+        "MODEL.PIXEL_STD [58.395, 57.12, 57.375]": min(cfg.MODEL.PIXEL_STD) < 2,
+    }
+    if needed := [setting for setting, is_wrong in wrong.items() if is_wrong]:
+        raise InputError(f"{name} holds torchvision-style weights, which need {', '.join(needed)}.")
+
+
+def _require_fit(wanted: State, found: State, name: str) -> None:
+    faults = {
+        "lacks": [key for key in wanted if key not in found],
+        "has no place in the model for": [key for key in found if key not in wanted],
+        "has the wrong shape for": [
+            f"{key} ({_shape(found[key].shape)}, not {_shape(value.shape)})"
+            for key, value in wanted.items()
+            if key in found and found[key].shape != value.shape
+        ],
+    }
+    causes = [
+        f"{fault} {keys[0]}" + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
+        for fault, keys in faults.items()
+        if keys
+    ]
+    if causes:
+        raise InputError(
+            f"{name} does not fit the model that the config describes: it {'; it '.join(causes)}."
+        )
+
+
+def _shape(sizes: Iterable[int]) -> str:
+    return "x".join(map(str, sizes))
