@@ -1,0 +1,41 @@
+"""A detector as one ONNX or TorchScript file, which needs neither ilod nor Detectron2."""
+
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+
+from ..errors import InputError
+from ..files import replacing
+from .check import check_file, made_up_picture
+from .detector import Detector
+from .formats import FORMATS
+
+__all__ = ["FORMATS", "export_model"]
+
+
+def export_model(cfg: CfgNode, class_names: Sequence[str], format: str, out: Path) -> None:
+    """Write the detector of `cfg` and its MODEL.WEIGHTS, if the file then detects as it does."""
+    if format not in FORMATS:
+        raise InputError(f"There is no export format {format!r}. Use {' or '.join(FORMATS)}.")
+    if missing := " ".join(name for name in FORMATS[format].packages if find_spec(name) is None):
+        raise InputError(f"Exporting to {format} needs more packages: pip install {missing}")
+    if len(class_names) != (count := cfg.MODEL.ROI_HEADS.NUM_CLASSES):
+        raise InputError(f"{cfg.MODEL.WEIGHTS} has {count} classes, but {len(class_names)} names.")
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Name the file to write.")
+    if out.resolve() == Path(cfg.MODEL.WEIGHTS).resolve():
+        raise InputError(f"{out} holds the weights to export. Name another file to write.")
+
+    detector = Detector(cfg)
+    with replacing(out) as file, torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The tracer warns of each assertion in Detectron2.
+        try:
+            FORMATS[format].write(detector, made_up_picture(96, 128), class_names, file)
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise InputError(f"{cfg.MODEL.WEIGHTS} has no {format} form: {cause}") from error
+        check_file(detector, FORMATS[format], file, out)

@@ -1,0 +1,54 @@
+"""Checking an exported file against the PyTorch model."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import InputError
+from .detector import Detections, Detector
+from .formats import Format
+
+__all__ = ["agreement", "check_file", "made_up_picture"]
+
+# Pixels for boxes and keypoints, and probabilities for scores and masks.
+_TOLERANCES = {"boxes": 0.1, "scores": 1e-3, "classes": 0, "masks": 1e-2, "keypoints": 1.5}
+# Rounding may tip a detection over a threshold, or swap two of nearly equal scores in NMS.
+_MIN_AGREEMENT = 0.9
+
+
+def made_up_picture(height: int, width: int) -> Tensor:
+    """(H, W, 3) uint8 blotches, with no flat area in which scores would tie."""
+    generator = torch.Generator().manual_seed(0)
+    layers = [torch.rand(1, 3, n, n, generator=generator) for n in (4, 12, 48)]
+    mixed = torch.cat([F.interpolate(x, (height, width), mode="bicubic") for x in layers]).mean(0)
+    return (mixed * 512 - 128).clamp(0, 255).byte().permute(1, 2, 0).contiguous()
+
+
+def check_file(detector: Detector, format: Format, file: Path, name: Path) -> None:
+    """Compare on a picture unlike the traced one, with a threshold that lets something through."""
+    picture = made_up_picture(333, 250)
+    for threshold in float(detector.score_threshold), 1e-3, 0:
+        detector.score_threshold.fill_(threshold)
+        expected = detector.reference(picture)
+        if len(expected["scores"]):
+            break
+    share = agreement(expected, format.run(file, picture, detector.score_threshold))
+    if share < _MIN_AGREEMENT:
+        raise InputError(
+            f"{name} was not written: only {share:.0%} of its detections were PyTorch's. "
+            "The model has a part that tracing does not capture."
+        )
+
+
+def agreement(expected: Detections, found: Detections) -> float:
+    """The share of detections that have their equal in the other set, whatever the order."""
+    counts = len(expected["scores"]), len(found["scores"])
+    if min(counts) == 0:
+        return float(max(counts) == 0)
+    same = torch.ones(counts, dtype=torch.bool)
+    for name in expected:
+        one, other = (x[name].reshape(len(x[name]), -1).float() for x in (expected, found))
+        same &= torch.cdist(one, other, p=float("inf")) <= _TOLERANCES[name]
+    return min(int(same.any(0).sum()), int(same.any(1).sum())) / max(counts)
