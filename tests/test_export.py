@@ -8,6 +8,7 @@ import torch
 from detectron2.config import get_cfg
 from detectron2.data.transforms import ResizeShortestEdge
 from detectron2.engine import DefaultPredictor
+from detectron2.layers import batched_nms
 from detectron2.layers.mask_ops import paste_masks_in_image
 from detectron2.modeling import build_model
 
@@ -139,6 +140,13 @@ def test_file_detects_as_default_predictor_does(tmp_path, format, settings):
     }
 
 
+def test_picture_with_no_proposals(tmp_path, format):
+    cfg = random_model(tmp_path, FPN | {"MODEL.PROPOSAL_GENERATOR.MIN_SIZE": 8})
+    export_model(cfg, NAMES, format, tmp_path / "out")
+    _, run = load(format, tmp_path / "out")
+    assert run(made_up_picture(4, 160))["boxes"].shape == (0, 4)
+
+
 def test_torchscript_keeps_its_threshold_and_runs_without_detectron2(tmp_path):
     cfg = random_model(tmp_path, C4 | {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.999}).clone()
     cfg.defrost()
@@ -192,3 +200,13 @@ def test_refusals(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(InputError, match=r"pip install .*onnxruntime"):
         export_model(cfg, NAMES, "onnx", tmp_path / "out")
+
+
+@pytest.mark.skipif(
+    "unique" not in batched_nms.__code__.co_names, reason="this Detectron2 has no such limit"
+)
+def test_too_many_boxes_for_a_general_trace(tmp_path):
+    settings = {"MODEL.ROI_HEADS.NUM_CLASSES": 5000, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}
+    cfg = random_model(tmp_path, C4 | settings)
+    with pytest.raises(InputError, match="SCORE_THRESH_TEST"):
+        export_model(cfg, ["a"] * 5000, "torchscript", tmp_path / "out")
