@@ -9,7 +9,7 @@ __all__ = ["changed", "differences", "flatten", "lookup"]
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The leaves by dotted key, as JSON would give them back: tuples become lists."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")

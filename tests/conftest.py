@@ -30,3 +30,13 @@ def unpacked(shared, tmp_path_factory):
         return root / name
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A drawn data set in VOC's layout, with five classes."""
+    from ilod.demo.scenes import draw_scenes
+
+    root = tmp_path_factory.mktemp("data") / "scenes"
+    draw_scenes(root, {"trainval": 16, "test": 6})
+    return root

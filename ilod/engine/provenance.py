@@ -14,7 +14,7 @@ from ..data.loaders import registered_records
 from ..methods import get_method
 from ..settings import flatten
 
-__all__ = ["evaluation_inputs", "training_inputs"]
+__all__ = ["evaluation_inputs", "identity", "training_inputs"]
 
 # How and where a run computes, and which steps it runs. The data and weights are hashed instead.
 _INCIDENTAL = """
@@ -37,6 +37,14 @@ def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dic
     else:
         settings |= _method_code(cfg.ILOD.METHOD)
     return settings | _common(cfg, class_names, cfg.DATASETS.TRAIN)
+
+
+def identity(cfg: CfgNode, class_names: Iterable[str], has_teacher: bool) -> dict[str, Any]:
+    """The part of `training_inputs` that says whose result a finished model is."""
+    found = {"SEED": cfg.SEED, "ILOD.METHOD": cfg.ILOD.METHOD, "the class order": list(class_names)}
+    if has_teacher and (teacher := Path(cfg.MODEL.WEIGHTS)).is_file():
+        found["MODEL.WEIGHTS"] = _file_digest(teacher)
+    return found
 
 
 def evaluation_inputs(cfg: CfgNode, class_names: Iterable[str], dataset: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ..methods import get_method
 from ..model_folder import require_compatible
 from ..weights import count_classes, read_checkpoint
 from .plan import output_folder, plan, require_labels
+from .provenance import identity
 from .stage import Stage, detection_config, evaluate
 
 __all__ = ["run"]
@@ -38,25 +39,18 @@ def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[
 
     has_protocol = bool(cfg.ILOD.PROTOCOL.INCREMENTS)
     chosen = cfg.ILOD.STEP if has_protocol else -1
-    indices = range(given or 0, len(stages) if chosen < 0 else chosen + 1)
+    indices = range(given or 0, len(stages))
     to_train = [i for i in indices if not eval_only and i != given and chosen in (-1, i)]
     _preflight(cfg, stages, to_train, 0 if has_protocol else known or 0)
 
     rows: list[dict[str, Any]] = []
     for index in indices:
-        stage = stages[index]
+        stage, trained = stages[index], False
         if index == given:
             stage.adopt(weights)
         elif index in to_train:
-            stage.train(resume)
-        elif stage.folder.finished:
-            identity = {"SEED": cfg.SEED, "ILOD.METHOD": cfg.ILOD.METHOD}
-            stage.require_same(identity | {"the class order": stage.class_names})
-        elif _is_needed(cfg, index, chosen, eval_only):
-            raise InputError(
-                f"{stage.folder.path} holds no finished model. Train step {index} first."
-            )
-        else:
+            trained = stage.train(resume)
+        elif not _stands(cfg, stage, index, chosen, eval_only):
             continue
         if has_protocol and index == 0:
             _link(output_folder(cfg) / "step0", stage.folder.path)
@@ -64,17 +58,23 @@ def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[
             again = eval_only and chosen in (-1, index)
             folder = {"folder": f"step{index}" if has_protocol else "."}
             rows.append(_row(stages, index, dataset) | folder | stage.evaluate(dataset, again))
-        results = _save(cfg, with_forgetting(rows) if has_protocol else rows, "results.json")
+        rows = with_forgetting(rows) if has_protocol else rows
+        if trained and index > 0:  # Until then the folder's results may be another method's.
+            _save(cfg, rows, "results.json")
     if eval_only and not rows:
         raise InputError(f"{output_folder(cfg)} holds no finished model to evaluate.")
-    return results
+    return _save(cfg, rows, "results.json")
 
 
-def _is_needed(cfg: CfgNode, index: int, chosen: int, eval_only: bool) -> bool:
-    """Whether the run cannot do without an unfinished step that it is not to train."""
-    if eval_only:
-        return index == chosen
-    return index == chosen - 1 and not get_method(cfg.ILOD.METHOD).joint
+def _stands(cfg: CfgNode, stage: Stage, index: int, chosen: int, eval_only: bool) -> bool:
+    """Whether a step that this run does not train has a model that belongs among its results."""
+    if stage.folder.finished:
+        stage.require_same(identity(stage.cfg, stage.class_names, stage.has_teacher))
+        return True
+    is_teacher = index == chosen - 1 and not get_method(cfg.ILOD.METHOD).joint
+    if index == chosen if eval_only else is_teacher:
+        raise InputError(f"{stage.folder.path} holds no finished model. Train step {index} first.")
+    return False
 
 
 def _given_stage(

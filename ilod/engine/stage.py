@@ -16,6 +16,7 @@ from ..console import logging_to, say, track
 from ..errors import InputError
 from ..evaluation.results import as_row
 from ..files import write_json, write_text
+from ..methods import get_method
 from ..model_folder import ModelFolder
 from ..settings import changed, differences
 from .checkpointer import detector_state, save_checkpoint
@@ -63,13 +64,17 @@ class Stage:
         return ModelFolder(Path(self.cfg.OUTPUT_DIR))
 
     @property
+    def has_teacher(self) -> bool:
+        return not self.base and not get_method(self.cfg.ILOD.METHOD).joint
+
+    @property
     def _record(self) -> Path:
         return self.folder.path / "training.json"
 
-    def train(self, resume: bool = False) -> None:
-        """Train, unless this very training has finished before."""
+    def train(self, resume: bool = False) -> bool:
+        """Train, unless this very training has finished before. Returns whether it trained."""
         if not self._begin(training_inputs(self.cfg, self.class_names, self.base), resume):
-            return
+            return False
         cfg = self.cfg
         if cfg.TEST.EVAL_PERIOD <= 0:  # The finished model is evaluated from its folder.
             cfg = changed(cfg, {"DATASETS.TEST": ()})
@@ -86,6 +91,7 @@ class Stage:
                 for checkpoint in self.folder.path.glob(name):
                     checkpoint.unlink()
         comm.synchronize()
+        return True
 
     def adopt(self, weights: str) -> None:
         """Take a trained detector for this stage's result."""

@@ -10,10 +10,10 @@ from .conv import Geometry, plain_conv_relu
 from .nms import plain_nms
 from .roi_align import Pooling, plain_roi_align
 
-__all__ = ["check_conv_relu", "check_nms", "check_roi_align", "relative_error"]
+__all__ = ["check_conv_relu", "check_nms", "check_roi_align", "random_boxes", "relative_error"]
 
 # Of a whole tensor. cuDNN rounds fp32 inputs to TF32, and either rounding flips a few ReLUs.
-_TOLERANCE = {torch.float32: 0.03, torch.bfloat16: 0.08}
+TOLERANCE = {torch.float32: 0.03, torch.bfloat16: 0.08}
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -35,7 +35,7 @@ def check_roi_align(kernel: Callable, device: torch.device, dtype: torch.dtype) 
     generator = torch.Generator().manual_seed(0)
     random = partial(_random, generator, device, dtype)
     maps = [random(2, 32, 12, 18), random(2, 32, 6, 9)]
-    boxes = _boxes(generator, 2, 6, 50).to(device) - 6
+    boxes = random_boxes(generator, 2, 6, 50).to(device) - 6
     levels = torch.randint(2, (2, 6), generator=generator).to(device)
     for pooling in Pooling(7, 1 / 4, 0, True), Pooling(7, 1 / 4, 2, False, step=2):
         results = [form(maps, boxes, levels, pooling) for form in (kernel, plain_roi_align)]
@@ -44,7 +44,7 @@ def check_roi_align(kernel: Callable, device: torch.device, dtype: torch.dtype) 
 
 def check_nms(kernel: Callable, device: torch.device, dtype: torch.dtype) -> None:
     generator = torch.Generator().manual_seed(0)
-    boxes = _boxes(generator, 2, 700, 60).round().to(device)  # Whole numbers: no rounding.
+    boxes = random_boxes(generator, 2, 700, 60).round().to(device)  # Whole numbers: no rounding.
     groups = torch.randint(2, (2, 700), generator=generator).to(device)
     groups[1, 500:] = -1
     for count in 150, 700:
@@ -53,7 +53,7 @@ def check_nms(kernel: Callable, device: torch.device, dtype: torch.dtype) -> Non
             raise ArithmeticError("it keeps other boxes than the plain form")
 
 
-def _boxes(generator: torch.Generator, images: int, count: int, extent: float) -> Tensor:
+def random_boxes(generator: torch.Generator, images: int, count: int, extent: float) -> Tensor:
     corner, size = torch.rand(2, images, count, 2, generator=generator) * extent
     return torch.cat([corner, corner + size + 1], -1)
 
@@ -71,5 +71,5 @@ def _compare(results: list[Tensor], inputs: list[Tensor], random: Callable) -> N
     direction = random(*results[1].shape).detach()
     found, expected = ([y, *torch.autograd.grad(y, inputs, direction)] for y in results)
     for error in map(relative_error, found, expected):
-        if not error <= _TOLERANCE[direction.dtype]:
+        if not error <= TOLERANCE[direction.dtype]:
             raise ArithmeticError(f"it differs from the plain form by {error:.1%}")

@@ -12,6 +12,7 @@ from torch import Tensor
 __all__ = ["nms"]
 
 BLOCK = 128
+WARPS = 16
 
 
 def nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
@@ -19,7 +20,7 @@ def nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
     real = (groups >= 0).sum(1, dtype=torch.int32)
     _walk[(len(boxes),)](
         boxes.contiguous(), groups.contiguous(), real, kept, boxes.shape[1], count, threshold,
-        BLOCK, num_warps=16,
+        BLOCK, num_warps=WARPS,
     )  # fmt: skip
     return kept
 

@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy measurements. Run the scripts; each has --help."""

@@ -1,0 +1,1 @@
+"""The demonstration: scenes drawn on the spot, and a protocol run on them."""

@@ -1,0 +1,124 @@
+"""Detectors and batches small enough for a step to take a few milliseconds."""
+
+import torch
+from detectron2.layers import FrozenBatchNorm2d
+from detectron2.modeling import GeneralizedRCNN, build_model
+from detectron2.structures import Boxes, Instances
+
+from ilod.config_files import SHIPPED, load_config
+from ilod.settings import changed
+
+SETTINGS = {
+    "MODEL.DEVICE": "cpu",
+    "MODEL.WEIGHTS": "",
+    "MODEL.RESNETS.STEM_OUT_CHANNELS": 8,
+    "MODEL.RESNETS.RES2_OUT_CHANNELS": 16,
+    "MODEL.RESNETS.WIDTH_PER_GROUP": 8,
+    "MODEL.FPN.OUT_CHANNELS": 16,
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 32,
+    "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 32,
+    "MODEL.RPN.PRE_NMS_TOPK_TRAIN": 200,
+    "MODEL.RPN.PRE_NMS_TOPK_TEST": 200,
+    "MODEL.RPN.POST_NMS_TOPK_TRAIN": 40,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 30,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 16,
+    "MODEL.ROI_HEADS.NUM_CLASSES": 3,
+    "INPUT.MIN_SIZE_TRAIN": (64,),
+    "INPUT.MIN_SIZE_TEST": 64,
+    "INPUT.MAX_SIZE_TRAIN": 96,
+    "INPUT.MAX_SIZE_TEST": 96,
+    "DATALOADER.NUM_WORKERS": 0,
+    "SOLVER.IMS_PER_BATCH": 2,
+    "SOLVER.BASE_LR": 0.001,
+    "SOLVER.WARMUP_ITERS": 2,
+    "SOLVER.MAX_ITER": 4,
+    "SOLVER.STEPS": (),
+    "ILOD.METHOD": "faster_ilod",
+    "ILOD.PRECISION": "fp32",
+    "ILOD.SOLVER.CLIP_NORM": 5.0,
+    "ILOD.DISTILL.ROI_CANDIDATES": 12,
+    "ILOD.DISTILL.ROI_SAMPLES": 6,
+}
+DETECTORS = {
+    "c4": ("r50_c4", {"MODEL.ANCHOR_GENERATOR.SIZES": [[16, 32, 64]]}),
+    "fpn": ("r50_fpn", {"MODEL.ANCHOR_GENERATOR.SIZES": [[12], [24], [48], [96], [192]]}),
+    "fpn18": ("r18_fpn", {"MODEL.RESNETS.RES2_OUT_CHANNELS": 64}),
+}
+
+
+def config(kind="c4", values=()):
+    name, own = DETECTORS[kind]
+    return changed(load_config(SHIPPED / f"detectors/{name}.yaml"), SETTINGS | own | dict(values))
+
+
+def stock(cfg, seed=0):
+    """A stock detector whose weights and statistics are as uneven as trained ones."""
+    torch.manual_seed(seed)
+    model = GeneralizedRCNN(cfg)
+    with torch.no_grad():
+        for module in model.modules():
+            if isinstance(module, FrozenBatchNorm2d):
+                module.weight.uniform_(0.4, 0.9)
+                module.bias.normal_(0, 0.1)
+                module.running_mean.normal_(0, 0.1)
+                module.running_var.uniform_(0.7, 1.5)
+        for name, weight in model.named_parameters():
+            if "objectness" in name or "cls_score" in name or "bbox_pred" in name:
+                weight.normal_(0, 0.1)
+            elif name.endswith("bias") or "anchor_deltas" in name:
+                weight.add_(0.02 * torch.randn_like(weight))
+    return model
+
+
+def checkpoint(folder, cfg, seed=0):
+    """Save a stock detector, and return the file's name."""
+    path = folder / f"stock{seed}.pth"
+    torch.save({"model": stock(cfg, seed).state_dict()}, path)
+    return str(path)
+
+
+def student(folder, kind="c4", values=(), classes=5):
+    """A student with `classes` classes, whose teacher has three."""
+    cfg = config(kind, values)
+    grown = {"MODEL.WEIGHTS": checkpoint(folder, cfg), "MODEL.ROI_HEADS.NUM_CLASSES": classes}
+    return build_model(changed(cfg, grown))
+
+
+def batch(sizes=((96, 128), (80, 100)), counts=(3, 2), classes=(3, 5), seed=0):
+    """Detectron2's list of dicts, for noise pictures with `counts` boxes."""
+    generator = torch.Generator().manual_seed(seed)
+    items = []
+    for (height, width), count in zip(sizes, counts, strict=True):
+        corner, extent = torch.rand(2, count, 2, generator=generator) * torch.tensor(
+            [width, height]
+        )
+        instances = Instances(
+            (height, width),
+            gt_boxes=Boxes(torch.cat([corner * 0.4, corner * 0.4 + extent * 0.45 + 10], 1)),
+            gt_classes=torch.randint(*classes, (count,), generator=generator),
+        )
+        image = torch.randint(256, (3, height, width), generator=generator, dtype=torch.uint8)
+        items.append({"image": image, "instances": instances})
+    return items
+
+
+def protocol_file(folder, scenes, values=()):
+    """A config file that runs a 3+1+1 protocol on the drawn scenes."""
+    protocol = {
+        "ILOD.PROTOCOL.DATASET": str(scenes),
+        "ILOD.PROTOCOL.INCREMENTS": [3, 1, 1],
+        "OUTPUT_DIR": str(folder / "out" / "seed{seed}" / "{method}"),
+    }
+    path = folder / "protocol.yaml"
+    path.write_text(config("c4", protocol | dict(values)).dump())
+    return str(path)
+
+
+def same_state(first, second):
+    return first.keys() == second.keys() and all(
+        torch.equal(x, second[k]) for k, x in first.items()
+    )
+
+
+def snapshot(model):
+    return {key: value.clone() for key, value in model.state_dict().items()}
