@@ -35,6 +35,8 @@ def add_ilod_config(cfg: CfgNode) -> None:
     increment = ilod.INCREMENT = CfgNode()
     increment.BASE_LR = 0.0  # 0 keeps SOLVER.BASE_LR.
     increment.MAX_ITER = 0  # 0 keeps SOLVER.MAX_ITER.
+    increment.EPOCHS = 0.0  # As ILOD.SOLVER.EPOCHS.
+    increment.HEAD_RATE = 1.0  # As ILOD.SOLVER.HEAD_RATE.
 
     distill = ilod.DISTILL = CfgNode()
     distill.FEATURE_WEIGHT = 1.0  # The paper's three lambdas; 0 turns a term off.
@@ -43,9 +45,15 @@ def add_ilod_config(cfg: CfgNode) -> None:
     distill.RPN_THRESHOLD = 0.1  # RPN deltas are distilled where the teacher leads by this logit.
     distill.ROI_CANDIDATES = 128  # Of the teacher's this many best proposals ...
     distill.ROI_SAMPLES = 64  # ... this many are drawn, per image.
+    distill.EMBEDDING_WEIGHT = 4.0  # Of `completion`'s term on the box head's embedding.
 
     solver = ilod.SOLVER = CfgNode()
     solver.OPTIMIZER = "sgd"  # Or "adamw".
+    solver.HEAD_RATE = 1.0  # The final classifier and box regressor learn this many times faster.
+    # If above 0, train for this many passes over the data, but for MIN_ITER iterations at least
+    # and SOLVER.MAX_ITER at most.
+    solver.EPOCHS = 0.0
+    solver.MIN_ITER = 200
     solver.CLIP_NORM = 0.0  # The largest norm of all gradients together; 0 does not clip.
     # If above 0, the rate falls linearly to zero over this last share of the iterations, in place
     # of SOLVER.LR_SCHEDULER_NAME, and warm-up takes an eighth of them at most.

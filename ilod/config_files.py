@@ -46,15 +46,23 @@ def load_config(file: str | Path, pairs: Sequence[Any] = ()) -> CfgNode:
     _merge(cfg, flatten(tree), str(path))
     override(cfg, pairs)
 
-    # On the command line, the solver's keys mean the steps that are about to run.
+    _follow_command_line(cfg, set(given))
+    return cfg
+
+
+def _follow_command_line(cfg: CfgNode, given: set[str]) -> None:
+    """There, SOLVER keys mean the steps that are about to run, and iterations are meant exactly."""
     increment = cfg.ILOD.INCREMENT
-    for key in increment:
+    for key in "BASE_LR", "MAX_ITER":
         if f"SOLVER.{key}" in given and f"ILOD.INCREMENT.{key}" not in given:
             if cfg.ILOD.STEP > 0:
                 increment[key] = cfg.SOLVER[key]
+                given = given | {f"ILOD.INCREMENT.{key}"}
             elif key == "MAX_ITER":
                 increment[key] = min(increment[key], cfg.SOLVER[key])
-    return cfg
+    for solver, section in ("SOLVER", "SOLVER"), ("ILOD.INCREMENT", "INCREMENT"):
+        if f"{solver}.MAX_ITER" in given and f"ILOD.{section}.EPOCHS" not in given:
+            cfg.ILOD[section].EPOCHS = 0.0
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -1,9 +1,10 @@
-"""The distillation losses of Faster ILOD (Peng, Zhao and Lovell, 2020), as pure functions.
+"""The methods' losses, as pure functions. The first three are those of Faster ILOD (Peng, Zhao
+and Lovell, 2020), and the two "unbiased" ones those of MMA (Cermelli et al., 2022).
 
 Shapes: N images, C channels, A anchors, R regions, O old classes, K old and new classes.
 Logits are raw, with background in the last column. Masks are True on real entries and False on
-padding. Each loss is the mean of its per-image values, and gives the teacher no gradient.
-Where the paper's text is loose, the formulas are those of the authors' released code.
+padding. A scalar loss is the mean of its per-image values. None gives the teacher a gradient.
+Where a paper's text is loose, the formulas are those of the authors' released code.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["feature_distillation", "roi_distillation", "rpn_distillation"]
+__all__ = ["completed_cross_entropy", "embedding_distillation", "feature_distillation", "roi_distillation", "rpn_distillation", "unbiased_cross_entropy", "unbiased_roi_distillation", "weighted_box_distillation"]
 
 
 def feature_distillation(
@@ -67,16 +68,71 @@ def roi_distillation(
     Takes (R, O+1), (R, 4O), (R, K+1), (R, 4K) and an (R,) mask for one image, or the same with a
     leading N. Each model's logits are centred over all its own columns, new classes included.
     """
-    if teacher_logits.dim() == 2:
-        teacher_logits, teacher_deltas = teacher_logits[None], teacher_deltas[None]
-        student_logits, student_deltas = student_logits[None], student_deltas[None]
-        mask = None if mask is None else mask[None]
     old = teacher_logits.shape[-1] - 1
     centred = _centred(student_logits)
     known = torch.cat([centred[..., :old], centred[..., -1:]], -1)
-    logit_error = _gap(_centred(teacher_logits), known, mask).square().mean(-1)
-    box_gap = _gap(teacher_deltas, student_deltas[..., : teacher_deltas.shape[-1]], mask)
-    return _image_means(logit_error + 4 * box_gap.square().mean(-1), mask).mean()
+    error = _gap(_centred(teacher_logits), known, mask).square().mean(-1)
+    return _with_box_error(error, teacher_deltas, student_deltas, mask)
+
+
+def unbiased_roi_distillation(
+    teacher_logits: Tensor,
+    teacher_deltas: Tensor,
+    student_logits: Tensor,
+    student_deltas: Tensor,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """As `roi_distillation`, but a cross-entropy in which new classes count as background."""
+    old = teacher_logits.shape[-1] - 1
+    log_p = _precise(student_logits).log_softmax(-1)
+    merged = torch.cat([log_p[..., :old], log_p[..., old:].logsumexp(-1, keepdim=True)], -1)
+    error = -(_probabilities(teacher_logits) * merged).mean(-1)
+    return _with_box_error(error, teacher_deltas, student_deltas, mask)
+
+
+def unbiased_cross_entropy(logits: Tensor, labels: Tensor, num_old: int) -> Tensor:
+    """Per region, of (..., K+1) logits. An old class is as right as background for label K."""
+    log_p = _precise(logits).log_softmax(-1)
+    unlabelled = torch.cat([log_p[..., :num_old], log_p[..., -1:]], -1).logsumexp(-1)
+    own = log_p.gather(-1, labels[..., None])[..., 0]
+    return -torch.where(labels == logits.shape[-1] - 1, unlabelled, own)
+
+
+def completed_cross_entropy(
+    logits: Tensor, labels: Tensor, teacher_logits: Tensor, labelled: Tensor
+) -> Tensor:
+    """Per region: against its label if `labelled`, else against the teacher's distribution.
+
+    That distribution leaves nothing for the new classes.
+    """
+    log_p, q = _precise(logits).log_softmax(-1), _probabilities(teacher_logits)
+    soft = (q[..., :-1] * log_p[..., : q.shape[-1] - 1]).sum(-1) + q[..., -1] * log_p[..., -1]
+    return -torch.where(labelled, log_p.gather(-1, labels[..., None])[..., 0], soft)
+
+
+def weighted_box_distillation(
+    teacher_logits: Tensor, teacher_deltas: Tensor, student_deltas: Tensor
+) -> Tensor:
+    """Per region: the L1 gap of each old class's deltas, weighted by the teacher's probability."""
+    gap = _gap(teacher_deltas, student_deltas[..., : teacher_deltas.shape[-1]], None)
+    by_class = gap.abs().unflatten(-1, (-1, 4)).sum(-1)
+    return (by_class * _probabilities(teacher_logits)[..., :-1]).sum(-1)
+
+
+def embedding_distillation(teacher: Tensor, student: Tensor) -> Tensor:
+    """Per region: the squared gap of two (..., D) embeddings, over the teacher's squared norm."""
+    norm = _precise(teacher.detach()).square().sum(-1).clamp(min=1e-3)
+    return _gap(teacher, student, None).square().sum(-1) / norm
+
+
+def _with_box_error(error: Tensor, teacher: Tensor, student: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean of each region's `error` plus its mean squared distance of old classes' deltas."""
+    error = error + 4 * _gap(teacher, student[..., : teacher.shape[-1]], mask).square().mean(-1)
+    return _image_means(torch.atleast_2d(error), None if mask is None else torch.atleast_2d(mask)).mean()
+
+
+def _probabilities(teacher_logits: Tensor) -> Tensor:
+    return _precise(teacher_logits.detach()).softmax(-1)
 
 
 def _precise(x: Tensor) -> Tensor:

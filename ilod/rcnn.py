@@ -132,19 +132,28 @@ class IncrementalRCNN(GeneralizedRCNN):
         detected_instances: list[Instances] | None = None,
         do_postprocess: bool = True,
     ) -> list:
-        """As `GeneralizedRCNN.inference`, but the results are on the CPU."""
+        """As `GeneralizedRCNN.inference`, but the results are on the CPU.
+
+        Beside "instances", a postprocessed result has "proposal_boxes", an (R, 4) tensor.
+        """
         assert not self.training
         if detected_instances is not None:
             return super().inference(batched_inputs, detected_instances, do_postprocess)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            found = [x.cpu() for x in self.runtime().detect(self.collate(batched_inputs))]
+            found, proposals = self.runtime().detect(self.collate(batched_inputs))
         sizes = [tuple(item["image"].shape[1:]) for item in batched_inputs]
         results = []
-        for size, boxes, scores, classes in zip(sizes, *found, strict=True):
+        for size, boxes, scores, classes in zip(sizes, *(x.cpu() for x in found), strict=True):
             real = classes >= 0
             fields = {"scores": scores[real], "pred_classes": classes[real]}
             results.append(Instances(size, pred_boxes=Boxes(boxes[real]), **fields))
-        return self._postprocess(results, batched_inputs, sizes) if do_postprocess else results
+        if not do_postprocess:
+            return results
+        results = self._postprocess(results, batched_inputs, sizes)
+        for result, size, boxes, valid in zip(results, sizes, *(x.cpu() for x in proposals), strict=True):
+            scale = torch.tensor(result["instances"].image_size) / torch.tensor(size)
+            result["proposal_boxes"] = boxes[valid] * scale.flip(0).repeat(2)
+        return results
 
     def visualize(self, inputs: list[dict]) -> None:
         """Every VIS_PERIOD iterations, send TensorBoard a picture of labels and proposals."""

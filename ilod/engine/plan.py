@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..methods import get_method
 from ..modeling.support import require_supported
 from ..settings import changed
+from .solver import for_increment
 from .stage import Stage
 
 __all__ = ["output_folder", "plan", "require_labels"]
@@ -84,7 +85,7 @@ def _stage(
         }
     elif not joint:
         values["MODEL.WEIGHTS"] = str(previous.folder.weights)
-        values |= {f"SOLVER.{key}": value for key, value in cfg.ILOD.INCREMENT.items() if value}
+        cfg = for_increment(cfg)
     title = f"Step {step.index} ({'base' if previous is None else method})"
     return Stage(title, changed(cfg, values), list(step.classes), base=previous is None)
 

@@ -19,6 +19,7 @@ from ..model_folder import require_compatible
 from ..weights import count_classes, read_checkpoint
 from .plan import output_folder, plan, require_labels
 from .provenance import identity
+from .solver import scheduled
 from .stage import Stage, detection_config, evaluate
 
 __all__ = ["run"]
@@ -116,7 +117,7 @@ def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int], known: in
     registered_records(stages[-1].cfg.DATASETS.TEST)
     lines = []
     for index in to_train:
-        stage, solver = stages[index], stages[index].cfg.SOLVER
+        stage, solver = stages[index], scheduled(stages[index].cfg).SOLVER
         registered_records(stage.cfg.DATASETS.TRAIN)
         known = len(stages[index - 1].class_names) if index else known
         pictures = require_labels(stage, known)

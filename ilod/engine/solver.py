@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
 from detectron2.solver import LRMultiplier, get_default_optimizer_params
 from detectron2.solver import build_lr_scheduler as build_stock_scheduler
 from detectron2.solver.build import maybe_add_gradient_clipping
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from ..settings import changed
 
-__all__ = ["build_lr_scheduler", "build_optimizer"]
+__all__ = ["build_lr_scheduler", "build_optimizer", "for_increment", "scheduled"]
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
@@ -27,6 +28,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
         bias_lr_factor=solver.BIAS_LR_FACTOR,
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
+    if cfg.ILOD.SOLVER.HEAD_RATE != 1:
+        groups = _with_head_rate(groups, model, cfg.ILOD.SOLVER.HEAD_RATE)
     options = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
     if cfg.ILOD.SOLVER.OPTIMIZER == "adamw":
         on_gpu = next(model.parameters()).is_cuda
@@ -36,6 +39,36 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
     return maybe_add_gradient_clipping(cfg, torch.optim.SGD)(
         groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, **options
     )
+
+
+def _with_head_rate(groups: list[dict], model: nn.Module, factor: float) -> list[dict]:
+    head = {id(x) for name, x in model.named_parameters() if ".box_predictor." in name}
+    parts = (
+        group
+        | {
+            "params": [x for x in group["params"] if (id(x) in head) == in_head],
+            "lr": group["lr"] * (factor if in_head else 1),
+        }
+        for group in groups
+        for in_head in (False, True)
+    )
+    return [part for part in parts if part["params"]]
+
+
+def scheduled(cfg: CfgNode) -> CfgNode:
+    """The config with ILOD.SOLVER.EPOCHS turned into SOLVER.MAX_ITER."""
+    if (epochs := cfg.ILOD.SOLVER.EPOCHS) <= 0:
+        return cfg
+    pictures = sum(len(DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN)
+    wanted = max(round(epochs * pictures / cfg.SOLVER.IMS_PER_BATCH), cfg.ILOD.SOLVER.MIN_ITER)
+    return changed(cfg, {"SOLVER.MAX_ITER": min(wanted, cfg.SOLVER.MAX_ITER), "ILOD.SOLVER.EPOCHS": 0.0})
+
+
+def for_increment(cfg: CfgNode) -> CfgNode:
+    """The config with ILOD.INCREMENT in place of the base step's solver settings."""
+    increment = cfg.ILOD.INCREMENT
+    values = {f"SOLVER.{key}": increment[key] or cfg.SOLVER[key] for key in ("BASE_LR", "MAX_ITER")}
+    return changed(cfg, values | {f"ILOD.SOLVER.{key}": increment[key] for key in ("EPOCHS", "HEAD_RATE")})
 
 
 def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> Any:

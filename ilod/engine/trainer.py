@@ -46,6 +46,7 @@ class IncrementalTrainer(DefaultTrainer):
             raise InputError(
                 f"OUTPUT_DIR holds MODEL.WEIGHTS, {cfg.MODEL.WEIGHTS}. Choose another."
             )
+        cfg = solver.scheduled(cfg)
         super().__init__(changed(cfg, {"SOLVER.AMP.ENABLED": False}))  # ILOD.PRECISION decides.
 
     @property

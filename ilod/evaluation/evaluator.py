@@ -1,6 +1,6 @@
 """Per-class AP behind Detectron2's evaluator interface."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
-from ..data.loaders import xyxy
-from ..data.readers.dataset import Record
-from .ap import Found, Truth, average_precision
+from .ap import average_precision
+from .breakdown import error_breakdown
+from .rows import Found, Rows, Truth, best_overlap
 
-__all__ = ["METRICS", "IncrementalEvaluator", "mean", "truth_of"]
+__all__ = ["METRICS", "IncrementalEvaluator", "mean"]
 
 METRICS = ("AP50", "AP50_all_point", "AP75", "AP")
 
@@ -25,18 +25,6 @@ def mean(values: Iterable[float]) -> float:
     return float(np.mean(known)) if known else float("nan")
 
 
-def truth_of(records: Sequence[Record]) -> Truth:
-    boxes = [box for record in records for box in record.get("annotations", ())]
-    counts = [len(record.get("annotations", ())) for record in records]
-    difficult, crowd = (
-        np.array([box.get(flag, 0) for box in boxes], dtype=bool)
-        for flag in ("difficult", "iscrowd")
-    )
-    classes = np.array([box["category_id"] for box in boxes], dtype=np.int64)
-    image = np.repeat(np.arange(len(records)), counts)
-    return Truth(image, classes, xyxy(boxes), difficult, crowd & ~difficult)
-
-
 class IncrementalEvaluator(DatasetEvaluator):
     """VOC-style AP on any registered data set, whose dicts are the ground truth.
 
@@ -44,6 +32,7 @@ class IncrementalEvaluator(DatasetEvaluator):
     11-point mAP of VOC 2007, and "AP" its mean over IoU 0.5 to 0.95. If the metadata has
     `num_base_classes`, "AP50_old" covers those and "AP50_new" the rest. "class_AP50" and the like
     are by class name. A class with no ground truth is NaN, and stays out of the means.
+    "errors_old" and "errors_new" are those of `error_breakdown`.
     """
 
     def __init__(self, dataset_name: str) -> None:
@@ -51,33 +40,34 @@ class IncrementalEvaluator(DatasetEvaluator):
         self.class_names = metadata.thing_classes
         self.num_old = metadata.get("num_base_classes")
         self.records = DatasetCatalog.get(dataset_name)
-        self.truth = truth_of(self.records)
+        self.truth = Truth.of(self.records)
         self._index = {_key(record): index for index, record in enumerate(self.records)}
         self.reset()
 
     def reset(self) -> None:
-        self._pictures: list[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = []
+        self._found: list[Found] = []
+        self._unproposed = np.zeros(len(self.truth), dtype=bool)
 
     def process(self, inputs: list[dict], outputs: list[dict]) -> None:
         for item, output in zip(inputs, outputs, strict=True):
-            found = output["instances"].to("cpu")
-            columns = found.pred_classes, found.pred_boxes.tensor.float(), found.scores.double()
-            # Copies: thousands of small tensors would each pin the block that they were cut from.
-            self._pictures.append((self._index[_key(item)], *(x.numpy().copy() for x in columns)))
+            image = self._index[_key(item)]
+            self._found.append(Found.of(image, output["instances"]))
+            if (boxes := output.get("proposal_boxes")) is not None:
+                own = slice(*np.searchsorted(self.truth.image, [image, image + 1]))
+                proposals = Rows(np.full(len(boxes), image), np.zeros(len(boxes)), boxes.numpy())
+                self._unproposed[own] = best_overlap(self.truth[own], proposals)[0] <= 0.5
 
     def evaluate(self) -> dict[str, dict[str, float]] | None:
-        pictures = sorted(chain.from_iterable(comm.gather(self._pictures)), key=lambda x: x[0])
+        found, unproposed = comm.gather(self._found), comm.gather(self._unproposed)
         if not comm.is_main_process():
             return None
-        nothing = 0, np.zeros(0, np.int64), np.zeros((0, 4), np.float32), np.zeros(0)
-        indices, *columns = zip(nothing, *pictures, strict=True)
-        image = np.repeat(indices, [len(classes) for classes in columns[0]])
-        self.found = Found(image, *map(np.concatenate, columns))
+        self.found = Found.join(chain.from_iterable(found))
 
         by_metric: dict[str, dict[str, float]] = {metric: {} for metric in METRICS}
         for index, name in enumerate(self.class_names):
-            found, truth = (rows[rows.classes == index] for rows in (self.found, self.truth))
-            eleven_point, all_point = average_precision(found, truth)  # type: ignore[arg-type]
+            eleven_point, all_point = average_precision(
+                self.found[self.found.classes == index], self.truth[self.truth.classes == index]
+            )
             values = eleven_point[0], all_point[0], eleven_point[5], eleven_point.mean()
             for metric, value in zip(METRICS, values, strict=True):
                 by_metric[metric][name] = float(value)
@@ -87,7 +77,13 @@ class IncrementalEvaluator(DatasetEvaluator):
                 ap = list(by_metric[metric].values())
                 means[f"{metric}_old"] = mean(ap[: self.num_old])
                 means[f"{metric}_new"] = mean(ap[self.num_old :])
-        return {"bbox": means} | {f"class_{key}": value for key, value in by_metric.items()}
+        old = len(self.class_names) if self.num_old is None else self.num_old
+        errors = error_breakdown(self.found, self.truth, np.any(unproposed, 0), old)
+        return (
+            {"bbox": means}
+            | {f"class_{metric}": by_class for metric, by_class in by_metric.items()}
+            | {f"errors_{group}": shares for group, shares in errors.items()}
+        )
 
 
 def _key(record: dict) -> Any:

@@ -17,9 +17,9 @@ def as_row(evaluation: dict[str, dict[str, float]]) -> Row:
         name: {metric: _number(evaluation[f"class_{metric}"][name]) for metric in METRICS}
         for name in evaluation["class_AP50"]
     }
-    return {key: _number(value) for key, value in evaluation["bbox"].items()} | {
-        "per_class": per_class
-    }
+    errors = {key.removeprefix("errors_"): x for key, x in evaluation.items() if "errors_" in key}
+    means = {key: _number(value) for key, value in evaluation["bbox"].items()}
+    return means | {"per_class": per_class, "errors": errors}
 
 
 def with_forgetting(rows: Sequence[Row]) -> list[Row]:

@@ -2,11 +2,15 @@
 
 from .base import METHODS, Method, get_method, register_method
 from .baselines import Finetune, Joint
+from .completion import Completion
 from .faster_ilod import ILOD, FasterILOD
+from .mma import MMA
 
 __all__ = [
     "ILOD",
     "METHODS",
+    "MMA",
+    "Completion",
     "FasterILOD",
     "Finetune",
     "Joint",

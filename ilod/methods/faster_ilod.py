@@ -16,6 +16,7 @@ class FasterILOD(Method):
     """Faster R-CNN's losses plus distillation of the features, the RPN and the box head."""
 
     capturable = True
+    compare_regions = staticmethod(roi_distillation)
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
@@ -49,7 +50,7 @@ class FasterILOD(Method):
         best = step.teacher.proposals(count=self.settings.ROI_CANDIDATES)
         boxes, valid = draw(best, self.settings.ROI_SAMPLES)
         old, new = step.teacher.classify(boxes), step.classify_also(boxes)
-        return roi_distillation(old.logits, old.deltas, new.logits, new.deltas, valid)
+        return self.compare_regions(old.logits, old.deltas, new.logits, new.deltas, valid)
 
 
 @register_method("ilod")

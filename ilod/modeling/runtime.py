@@ -11,7 +11,7 @@ from ..graphs import CudaRecorder, Replayer
 from ..kernels import Kernels
 from .batch import Batch
 from .layers import Mode
-from .network import Detections, Network, Outputs
+from .network import Detections, Network, Outputs, Regions
 
 __all__ = ["Runtime"]
 
@@ -66,9 +66,13 @@ class Runtime:
             teacher = self.teacher(batch, pixels if self.same_input else None, trunk)
         return self.student(batch, pixels, trunk), teacher
 
-    def detect(self, batch: Batch) -> Detections:
-        def detect(*tensors: Tensor) -> Detections:
-            return self.student(Batch(*tensors)).detect()
+    def detect(self, batch: Batch) -> tuple[Detections, Regions]:
+        """The student's detections, and the proposals that they come from."""
+
+        def detect(*tensors: Tensor) -> tuple[Detections, Regions]:
+            outputs = self.student(Batch(*tensors))
+            proposals = outputs.proposals()
+            return outputs.detect(proposals), proposals
 
         return detect(*batch) if self.replayer is None else self.replayer(detect, batch)
 

@@ -81,15 +81,18 @@ class Step:
         }
         return _weighted(losses, rpn.loss_weight)
 
-    def box_losses(self) -> dict[str, Tensor]:
+    def box_losses(self, error: Tensor | None = None, regress: Tensor | None = None) -> dict[str, Tensor]:
+        """`error` stands in for the (N, S) cross-entropies; `regress` limits the box loss."""
         predictor = self.student.network.box_head.predictor
         logits, deltas, _ = self.predictions
-        error = -logits.log_softmax(-1).gather(2, self.labels[..., None])[..., 0]
+        if error is None:
+            error = -logits.log_softmax(-1).gather(2, self.labels[..., None])[..., 0]
         deltas = deltas.unflatten(-1, (-1, 4))
         own = self.labels.clamp(max=deltas.shape[2] - 1)[..., None, None].expand(-1, -1, 1, 4)
         box_error = self._regression(
             deltas.gather(2, own)[:, :, 0], self.samples.regions, predictor
         )
+        box_error = box_error if regress is None else box_error * regress
         losses = {"loss_cls": self.region_mean(error), "loss_box_reg": self.region_mean(box_error)}
         return _weighted(losses, predictor.loss_weight)
 
