@@ -10,23 +10,22 @@ from typing import Any
 from .errors import InputError
 
 __version__ = "0.1.0"
-__all__ = [
-    "IncrementalRCNN",
-    "IncrementalTrainer",
-    "InputError",
-    "Method",
-    "add_ilod_config",
-    "register_method",
-    "require_detectron2",
-]
 
+# Where each public name lives.
 _HOMES = {
+    "Detector": "detector",
     "IncrementalRCNN": "rcnn",
     "IncrementalTrainer": "engine.trainer",
     "Method": "methods",
+    "add": "tasks.adding",
     "add_ilod_config": "config",
+    "evaluate": "tasks.evaluating",
+    "export_to": "tasks.exporting",
+    "predict": "tasks.predicting",
     "register_method": "methods",
+    "train": "tasks.training",
 }
+__all__ = ["InputError", "require_detectron2", *_HOMES]
 
 
 def require_detectron2() -> None:

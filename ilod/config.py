@@ -19,7 +19,7 @@ register_builtin_splits()
 def add_ilod_config(cfg: CfgNode) -> None:
     """Add the ILOD keys, and those of every registered method, to a Detectron2 config."""
     ilod = cfg.ILOD = CfgNode()
-    ilod.METHOD = "faster_ilod"  # How new classes are learnt; see docs/methods.md.
+    ilod.METHOD = "completion"  # How new classes are learnt; see docs/methods.md.
     ilod.IMPORTS = []  # Python files or modules to import first, which register methods or data.
     ilod.STEP = -1  # The one protocol step to run, where 0 is the base; -1 runs them all.
     ilod.BASE_DIR = ""  # The folder of step 0; by default one that all methods share.

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import io
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,15 +11,23 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 
 from .config import add_ilod_config
+from .devices import default_device
 from .errors import InputError
 from .settings import flatten, lookup
 
-__all__ = ["SHIPPED", "default_config", "load_config", "override", "read_yaml"]
+__all__ = [
+    "SHIPPED",
+    "default_config",
+    "import_user_code",
+    "load_config",
+    "merge",
+    "override",
+    "read_yaml",
+]
 
 SHIPPED = Path(__file__).parent / "configs"
 
@@ -27,7 +36,7 @@ def default_config() -> CfgNode:
     cfg = get_cfg()
     add_ilod_config(cfg)
     cfg.SEED = 0
-    cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+    cfg.MODEL.DEVICE = default_device()
     return cfg
 
 
@@ -37,13 +46,12 @@ def load_config(file: str | Path, pairs: Sequence[Any] = ()) -> CfgNode:
     if not path.is_file() and (SHIPPED.parent / path).is_file():
         path = SHIPPED.parent / path
     tree, given = read_yaml(path), _as_dict(pairs)
-    for source in _literal(given.get("ILOD.IMPORTS", lookup(tree, "ILOD.IMPORTS", [])), []):
-        _import(source)
+    import_user_code(["ILOD.IMPORTS", lookup(tree, "ILOD.IMPORTS", []), *pairs])
 
     cfg = default_config()
     name = f"{path.absolute().parent.name}/{path.stem}"
     cfg.OUTPUT_DIR = f"output/{name}/seed{{seed}}/{{method}}"
-    _merge(cfg, flatten(tree), str(path))
+    merge(cfg, flatten(tree), str(path))
     override(cfg, pairs)
 
     _follow_command_line(cfg, set(given))
@@ -65,12 +73,19 @@ def _follow_command_line(cfg: CfgNode, given: set[str]) -> None:
             cfg.ILOD[section].EPOCHS = 0.0
 
 
+class _PlainYaml(CfgNode):
+    @classmethod
+    def _open_cfg(cls, filename: str) -> io.BytesIO:
+        # Older Detectron2 tagged the tuples that it dumped. As lists they mean the same.
+        return io.BytesIO(Path(filename).read_bytes().replace(b"!!python/tuple", b""))
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """A config file's tree, with its _BASE_ files. Unlike Detectron2's reader it runs no code."""
     if path.suffix == ".py":
         raise InputError(f"{path} is a LazyConfig, which ilod cannot read. Use a YAML config.")
     with _reading(path):
-        tree = CfgNode.load_yaml_with_base(str(path), allow_unsafe=False)
+        tree = _PlainYaml.load_yaml_with_base(str(path), allow_unsafe=False)
         flatten(tree)
     return tree
 
@@ -89,7 +104,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 def override(cfg: CfgNode, pairs: Sequence[Any]) -> None:
     """Apply KEY VALUE pairs from a command line."""
-    _merge(cfg, _as_dict(pairs), "The command line")
+    merge(cfg, _as_dict(pairs), "The command line")
 
 
 def _as_dict(pairs: Sequence[Any]) -> dict[str, Any]:
@@ -100,7 +115,7 @@ def _as_dict(pairs: Sequence[Any]) -> dict[str, Any]:
     return dict(zip(pairs[::2], pairs[1::2], strict=True))
 
 
-def _merge(cfg: CfgNode, values: dict[str, Any], source: str) -> None:
+def merge(cfg: CfgNode, values: dict[str, Any], source: str) -> None:
     """As yacs does, but 1 will do for 1.0, and a mistake is an InputError that names the key."""
     defaults = flatten(cfg)
     for key, written in values.items():
@@ -130,6 +145,12 @@ def _literal(value: Any, default: Any) -> Any:
         value = {"true": True, "false": False}.get(value.lower(), value)
     is_lone = isinstance(default, list | tuple) and not isinstance(value, list | tuple)
     return [value] if is_lone else value
+
+
+def import_user_code(pairs: Sequence[Any]) -> None:
+    """Import what ILOD.IMPORTS names among KEY VALUE pairs. It may add keys, so this comes first."""
+    for source in _literal(_as_dict(pairs).get("ILOD.IMPORTS", []), []):
+        _import(source)
 
 
 def _import(source: str) -> None:

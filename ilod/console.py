@@ -69,7 +69,7 @@ class Meter:
 
     def update(self, done: int, note: str = "") -> None:
         now = time.monotonic()
-        left = (now - self.began) * (self.total - done) / max(done - self.first, 1)
+        left = (now - self.began) * max(self.total - done, 0) / max(done - self.first, 1)
         status = f"{done}/{self.total}, {_clock(left)} left{note}"
         self.bar.update(self.task, completed=done, description=status)
         if done == self.total:

@@ -1,9 +1,13 @@
-"""Moving tensors to a GPU without waiting for it."""
+"""Choosing a device, and moving tensors to a GPU without waiting for it."""
 
 import torch
 from torch import Tensor
 
-__all__ = ["to_device"]
+__all__ = ["default_device", "to_device"]
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -12,7 +12,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["completed_cross_entropy", "embedding_distillation", "feature_distillation", "roi_distillation", "rpn_distillation", "unbiased_cross_entropy", "unbiased_roi_distillation", "weighted_box_distillation"]
+__all__ = [
+    "completed_cross_entropy",
+    "embedding_distillation",
+    "feature_distillation",
+    "roi_distillation",
+    "rpn_distillation",
+    "unbiased_cross_entropy",
+    "unbiased_roi_distillation",
+    "weighted_box_distillation",
+]
 
 
 def feature_distillation(
@@ -128,7 +137,9 @@ def embedding_distillation(teacher: Tensor, student: Tensor) -> Tensor:
 def _with_box_error(error: Tensor, teacher: Tensor, student: Tensor, mask: Tensor | None) -> Tensor:
     """The mean of each region's `error` plus its mean squared distance of old classes' deltas."""
     error = error + 4 * _gap(teacher, student[..., : teacher.shape[-1]], mask).square().mean(-1)
-    return _image_means(torch.atleast_2d(error), None if mask is None else torch.atleast_2d(mask)).mean()
+    return _image_means(
+        torch.atleast_2d(error), None if mask is None else torch.atleast_2d(mask)
+    ).mean()
 
 
 def _probabilities(teacher_logits: Tensor) -> Tensor:

@@ -59,6 +59,11 @@ class ModelFolder:
         return self.path / "ilod.json"
 
     @property
+    def split(self) -> Path:
+        """The pictures that `ilod train` or `ilod add` trained and validated on."""
+        return self.path / "split.json"
+
+    @property
     def finished(self) -> bool:
         return self.manifest.is_file()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.data import MetadataCatalog
-from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, build_model
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from .modeling.support import require_supported
 from .settings import changed
 from .weights import count_classes, grow_head, load_backbone, load_strictly, read_checkpoint
 
-__all__ = ["IncrementalRCNN", "training_classes"]
+__all__ = ["IncrementalRCNN", "build_incremental", "training_classes"]
 
 
 @META_ARCH_REGISTRY.register()
@@ -66,6 +66,7 @@ class IncrementalRCNN(GeneralizedRCNN):
                 module.to(memory_format=torch.channels_last)
         self.method = method
         method.initialize(self, teacher)
+        self.train()
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -150,7 +151,9 @@ class IncrementalRCNN(GeneralizedRCNN):
         if not do_postprocess:
             return results
         results = self._postprocess(results, batched_inputs, sizes)
-        for result, size, boxes, valid in zip(results, sizes, *(x.cpu() for x in proposals), strict=True):
+        for result, size, boxes, valid in zip(
+            results, sizes, *(x.cpu() for x in proposals), strict=True
+        ):
             scale = torch.tensor(result["instances"].image_size) / torch.tensor(size)
             result["proposal_boxes"] = boxes[valid] * scale.flip(0).repeat(2)
         return results
@@ -175,7 +178,11 @@ class IncrementalRCNN(GeneralizedRCNN):
     def train(self, mode: bool = True) -> "IncrementalRCNN":
         if mode:  # Fused optimizers and graphs change weights without a trace in their version.
             self._runtimes.pop(False, None)
-        return super().train(mode)
+        super().train(mode)
+        for module in self.modules() if self.num_old_classes else ():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()  # The new pictures' statistics would replace the old ones'.
+        return self
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         # Detectron2's checkpointer drops tensors of the wrong shape and only warns.
@@ -196,6 +203,12 @@ class IncrementalRCNN(GeneralizedRCNN):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runtimes": {}}
+
+
+def build_incremental(cfg: CfgNode) -> IncrementalRCNN:
+    """As Detectron2's `build_model`, but a stock Faster R-CNN's config will do too."""
+    require_supported(cfg)
+    return build_model(changed(cfg, {"MODEL.META_ARCHITECTURE": "IncrementalRCNN"}))
 
 
 def training_classes(cfg: CfgNode) -> list[str] | None:

@@ -43,4 +43,7 @@ def _work(args: Namespace) -> None:
         results = run(cfg, resume=args.resume, eval_only=args.eval_only)
         if comm.is_main_process() and results["steps"]:
             print_results([results])
-            say(f"\nSaved to {results['file']}")
+            say(
+                "\nSaved "
+                + " and ".join(results[key] for key in ("file", "report") if key in results)
+            )

@@ -1,6 +1,7 @@
 """Loaders that yield Detectron2's usual batches, with each picture already on the device."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -17,9 +18,16 @@ from ..errors import InputError
 from .pictures import PictureStore, resize, resized_shape
 from .protocol import is_ordinary
 from .readers.dataset import Record
-from .readers.images import read_image
+from .readers.images import image_size
 
-__all__ = ["DetectionLoader", "TrainLoader", "build_train_loader", "registered_records", "xyxy"]
+__all__ = [
+    "DetectionLoader",
+    "TrainLoader",
+    "build_train_loader",
+    "detection_batches",
+    "registered_records",
+    "xyxy",
+]
 
 _CPU_BATCH_PIXELS = 400_000  # Larger batches fall out of a CPU's caches, and gain nothing.
 
@@ -37,7 +45,7 @@ def registered_records(names: Sequence[str]) -> list[Record]:
 
 
 def _with_size(record: Record) -> Record:
-    height, width, _ = read_image(record["file_name"]).shape
+    width, height = image_size(record["file_name"])
     return record | {"height": height, "width": width}
 
 
@@ -145,26 +153,31 @@ class TrainLoader:
         }
 
 
-class DetectionLoader:
-    """One pass over this process's share of some records, resized by the INPUT keys for testing.
+def detection_batches(cfg: CfgNode, shapes: Mapping[int, tuple[int, int]]) -> list[list[int]]:
+    """Group the keys of some resized pictures' shapes.
 
     On a CPU a batch has pictures of one size, so that none is padded. On a GPU it has wide or tall
     ones, which share a canvas.
     """
+    on_cpu, batches = cfg.MODEL.DEVICE == "cpu", []
+    kind = {i: (w > h, (h, w) if on_cpu else ()) for i, (h, w) in shapes.items()}
+    for _, alike in groupby(sorted(shapes, key=lambda i: (kind[i], shapes[i])), kind.get):
+        indices, size = list(alike), cfg.ILOD.TEST_BATCH
+        if on_cpu:
+            size = min(size, _CPU_BATCH_PIXELS // math.prod(shapes[indices[0]]))
+        size = max(size, 1)
+        batches += [indices[i : i + size] for i in range(0, len(indices), size)]
+    return batches
+
+
+class DetectionLoader:
+    """One pass over this process's share of some records, resized by the INPUT keys for testing."""
 
     def __init__(self, cfg: CfgNode, records: Sequence[Record]) -> None:
         self.sizes = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self.store = _store(cfg, records, self.sizes)
-        on_cpu = self.store.device.type == "cpu"
-        shapes = {i: self._shape(records[i]) for i in InferenceSampler(len(records))}
-        kind = {i: (w > h, (h, w) if on_cpu else ()) for i, (h, w) in shapes.items()}
-        self.batches: list[list[int]] = []
-        for _, alike in groupby(sorted(shapes, key=lambda i: (kind[i], shapes[i])), kind.get):
-            indices, size = list(alike), cfg.ILOD.TEST_BATCH
-            if on_cpu:
-                size = min(size, _CPU_BATCH_PIXELS // int(np.prod(shapes[indices[0]])))
-            size = max(size, 1)
-            self.batches += [indices[i : i + size] for i in range(0, len(indices), size)]
+        own = InferenceSampler(len(records))
+        self.batches = detection_batches(cfg, {i: self._shape(records[i]) for i in own})
 
     def _shape(self, record: Record) -> tuple[int, int]:
         return resized_shape(record["height"], record["width"], *self.sizes)

@@ -17,9 +17,16 @@ from ..errors import InputError
 from .readers.dataset import Record
 from .readers.images import read_image
 
-__all__ = ["PictureStore", "resize", "resized_shape"]
+__all__ = ["PictureStore", "is_reversed", "resize", "resized_shape"]
 
 _BATCHES_AHEAD = 4
+
+
+def is_reversed(image_format: str) -> bool:
+    """Whether a model takes the channels in the opposite order to `read_image`'s."""
+    if image_format not in ("RGB", "BGR"):
+        raise InputError(f"INPUT.FORMAT is {image_format}, but ilod reads RGB or BGR only.")
+    return image_format == "BGR"
 
 
 def resized_shape(height: int, width: int, short: int, long: int) -> tuple[int, int]:
@@ -56,10 +63,8 @@ class PictureStore:
         threads: int,
         budget: float = 0,
     ) -> None:
-        if image_format not in ("RGB", "BGR"):
-            raise InputError(f"INPUT.FORMAT is {image_format}, but ilod reads RGB or BGR only.")
         self.records, self.device, self.largest = records, device, largest
-        self.reverse, self.threads, self.budget = image_format == "BGR", max(threads, 1), budget
+        self.reverse, self.threads, self.budget = is_reversed(image_format), max(threads, 1), budget
         self.cache: dict[int, Tensor] = {}
         self.used = 0
 

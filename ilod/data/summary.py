@@ -4,17 +4,37 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
 from .holdout import source_picture
-from .readers.dataset import Dataset, Record, class_key
+from .readers.dataset import Dataset, Problem, Record, class_key
+from .readers.load import find_splits, load_dataset
 
-__all__ = ["summarize"]
+__all__ = ["inspect_dataset", "summarize"]
 
 SMALL, LARGE = 32, 96  # COCO's limits between small, medium and large, as a square's side.
+
+
+def inspect_dataset(
+    path: str | Path, split: str | None = None, new: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """Summarise a split, by default all that is not for testing. Labels alone will do.
+
+    A data set that has only some of its pictures is refused, as it would be for training.
+    """
+    splits = find_splits(path)
+    split = split or ("trainval" if "trainval" in splits.names else None)
+    dataset = load_dataset(path, split, require_images=False)
+    present = [Path(record["file_name"]).is_file() for record in dataset.records]
+    if not any(present):
+        dataset.problems.append(Problem(str(path), "no pictures", "only the labels were found"))
+    elif not all(present):
+        dataset = load_dataset(path, split)
+    return summarize(dataset, new) | {"splits": splits.names}
 
 
 def summarize(dataset: Dataset, new: Sequence[str] | None = None) -> dict[str, Any]:

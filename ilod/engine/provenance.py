@@ -11,18 +11,14 @@ from typing import Any
 from detectron2.config import CfgNode, get_cfg
 
 from ..data.loaders import registered_records
+from ..files import digest
 from ..methods import get_method
 from ..settings import flatten
 
 __all__ = ["evaluation_inputs", "identity", "training_inputs"]
 
 # How and where a run computes, and which steps it runs. The data and weights are hashed instead.
-_INCIDENTAL = """
-    OUTPUT_DIR VIS_PERIOD CUDNN_BENCHMARK DATASETS.* DATALOADER.NUM_WORKERS MODEL.DEVICE
-    MODEL.WEIGHTS MODEL.META_ARCHITECTURE SOLVER.CHECKPOINT_PERIOD SOLVER.AMP.* TEST.EVAL_PERIOD
-    ILOD.STEP ILOD.BASE_DIR ILOD.IMPORTS ILOD.PROTOCOL.* ILOD.INCREMENT.* ILOD.CACHE_GB
-    ILOD.TEST_BATCH ILOD.CUDA_GRAPHS
-""".split()
+_INCIDENTAL = ["OUTPUT_DIR", "VIS_PERIOD", "CUDNN_BENCHMARK", "DATASETS.*", "DATALOADER.NUM_WORKERS", "MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.META_ARCHITECTURE", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.AMP.*", "TEST.EVAL_PERIOD", "ILOD.STEP", "ILOD.BASE_DIR", "ILOD.IMPORTS", "ILOD.PROTOCOL.*", "ILOD.INCREMENT.*", "ILOD.CACHE_GB", "ILOD.TEST_BATCH", "ILOD.CUDA_GRAPHS"]
 _TEST_ONLY = ["TEST.*", "INPUT.*_TEST", "MODEL.ROI_HEADS.*_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"]
 _COMPUTING = ["ILOD.PRECISION", "ILOD.FAST_KERNELS"]
 _HEAD_BYTES = 16384  # Of each picture. With its length, enough to tell two pictures apart.
@@ -83,16 +79,15 @@ def _method_code(name: str) -> dict[str, str]:
 
 
 def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return "a file with hash " + hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    return f"a file with hash {digest(path)[:12]}"
 
 
 def _data_digest(datasets: list[str]) -> str:
     """Pictures count by content, so that moving a data set changes nothing."""
-    records, digest = registered_records(datasets), hashlib.sha256()
+    records, total = registered_records(datasets), hashlib.sha256()
     for record in records:
         with open(record["file_name"], "rb") as file:
-            digest.update(file.read(_HEAD_BYTES))
+            total.update(file.read(_HEAD_BYTES))
             described = file.seek(0, 2), record.get("annotations")
-        digest.update(json.dumps(described, sort_keys=True, default=repr).encode())
-    return f"{len(records)} pictures with hash {digest.hexdigest()[:12]}"
+        total.update(json.dumps(described, sort_keys=True, default=repr).encode())
+    return f"{len(records)} pictures with hash {total.hexdigest()[:12]}"

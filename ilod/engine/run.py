@@ -13,20 +13,21 @@ from ..data.catalog import Source, read_split
 from ..data.loaders import registered_records
 from ..errors import InputError
 from ..evaluation.results import with_forgetting
-from ..files import write_json
+from ..evaluation.retention import Comparison
+from ..evaluation.rows import Found, Truth
 from ..methods import get_method
 from ..model_folder import require_compatible
+from ..report.pictures import save_regressions
 from ..weights import count_classes, read_checkpoint
 from .plan import output_folder, plan, require_labels
 from .provenance import identity
+from .publish import publish
 from .solver import scheduled
-from .stage import Stage, detection_config, evaluate
+from .stage import Stage
 
 __all__ = ["run"]
 
 logger = logging.getLogger(__name__)
-
-RESULTS_VERSION = 1
 
 
 def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[str, Any]:
@@ -61,10 +62,10 @@ def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[
             rows.append(_row(stages, index, dataset) | folder | stage.evaluate(dataset, again))
         rows = with_forgetting(rows) if has_protocol else rows
         if trained and index > 0:  # Until then the folder's results may be another method's.
-            _save(cfg, rows, "results.json")
+            _publish(cfg, stages, rows)
     if eval_only and not rows:
         raise InputError(f"{output_folder(cfg)} holds no finished model to evaluate.")
-    return _save(cfg, rows, "results.json")
+    return _publish(cfg, stages, rows)
 
 
 def _stands(cfg: CfgNode, stage: Stage, index: int, chosen: int, eval_only: bool) -> bool:
@@ -104,12 +105,16 @@ def _given_stage(
 def _evaluate_given(cfg: CfgNode, stages: list[Stage], index: int) -> dict[str, Any]:
     stage, weights = stages[index], cfg.MODEL.WEIGHTS
     require_compatible(weights, cfg, stage.class_names)
-    model = detection_config(stage.cfg, weights, len(stage.class_names))
+    detector = stage.detector(weights)
     rows = [
-        _row(stages, index, dataset) | {"weights": weights} | evaluate(model, dataset, "Evaluating")
+        _row(stages, index, dataset)
+        | {"weights": weights}
+        | detector.evaluate(dataset, "Evaluating")[0]
         for dataset in stage.cfg.DATASETS.TEST
     ]
-    return _save(cfg, rows, "given_weights_results.json", method=None, seed=None)
+    return publish(
+        output_folder(cfg), {"method": None, "seed": None, "steps": rows}, "given_weights_results"
+    )
 
 
 def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int], known: int) -> None:
@@ -148,10 +153,13 @@ def _link(link: Path, target: Path) -> None:
         link.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()), True)
 
 
-def _save(cfg: CfgNode, rows: list[dict[str, Any]], name: str, **header: Any) -> dict[str, Any]:
-    path = output_folder(cfg) / name
-    results = {"format_version": RESULTS_VERSION, "method": cfg.ILOD.METHOD, "seed": cfg.SEED}
-    results |= header | {"steps": rows}
-    if comm.is_main_process():
-        write_json(path, results)
-    return results | {"file": str(path)}
+def _publish(cfg: CfgNode, stages: list[Stage], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    out = output_folder(cfg)
+    results = {"method": cfg.ILOD.METHOD, "seed": cfg.SEED, "steps": rows}
+    if rows and rows[0]["step"] < rows[-1]["step"] and comm.is_main_process():
+        first, last = (stages[rows[end]["step"]] for end in (0, -1))
+        records = registered_records(last.cfg.DATASETS.TEST)
+        before, after = Found.load(first.detections), Found.load(last.detections)
+        comparison = Comparison.of(before, after, Truth.of(records), labelled=True)
+        results["regressions"] = save_regressions(out, records, comparison, last.class_names)
+    return publish(out, results)

@@ -61,14 +61,18 @@ def scheduled(cfg: CfgNode) -> CfgNode:
         return cfg
     pictures = sum(len(DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN)
     wanted = max(round(epochs * pictures / cfg.SOLVER.IMS_PER_BATCH), cfg.ILOD.SOLVER.MIN_ITER)
-    return changed(cfg, {"SOLVER.MAX_ITER": min(wanted, cfg.SOLVER.MAX_ITER), "ILOD.SOLVER.EPOCHS": 0.0})
+    return changed(
+        cfg, {"SOLVER.MAX_ITER": min(wanted, cfg.SOLVER.MAX_ITER), "ILOD.SOLVER.EPOCHS": 0.0}
+    )
 
 
 def for_increment(cfg: CfgNode) -> CfgNode:
     """The config with ILOD.INCREMENT in place of the base step's solver settings."""
     increment = cfg.ILOD.INCREMENT
     values = {f"SOLVER.{key}": increment[key] or cfg.SOLVER[key] for key in ("BASE_LR", "MAX_ITER")}
-    return changed(cfg, values | {f"ILOD.SOLVER.{key}": increment[key] for key in ("EPOCHS", "HEAD_RATE")})
+    return changed(
+        cfg, values | {f"ILOD.SOLVER.{key}": increment[key] for key in ("EPOCHS", "HEAD_RATE")}
+    )
 
 
 def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> Any:

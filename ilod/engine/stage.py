@@ -1,20 +1,20 @@
 """One model's training and evaluation, each done once and never over another's files."""
 
 import json
-import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.evaluation import inference_on_dataset
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 
-from ..console import logging_to, say, track
+from ..console import logging_to, say
+from ..detector import Detector
 from ..errors import InputError
-from ..evaluation.results import as_row
+from ..evaluation.retention import STILL_FOUND
 from ..files import write_json, write_text
 from ..methods import get_method
 from ..model_folder import ModelFolder
@@ -24,30 +24,13 @@ from .progress import ProgressHook
 from .provenance import evaluation_inputs, training_inputs
 from .trainer import IncrementalTrainer
 
-__all__ = ["Stage", "detection_config", "evaluate"]
-
-logger = logging.getLogger(__name__)
+__all__ = ["Stage"]
 
 
-def detection_config(cfg: CfgNode, weights: str | Path, num_classes: int) -> CfgNode:
-    """The config that builds exactly these weights' detector, with no teacher."""
-    return changed(
-        cfg,
-        {
-            "MODEL.WEIGHTS": str(weights),
-            "MODEL.ROI_HEADS.NUM_CLASSES": num_classes,
-            "DATASETS.TRAIN": (),
-            "ILOD.METHOD": "finetune",
-        },
-    )
-
-
-def evaluate(cfg: CfgNode, dataset: str, title: str) -> dict[str, Any]:
-    """The results of a `detection_config`'s model on a registered data set."""
-    model = IncrementalTrainer.build_model(cfg)
-    batches = track(IncrementalTrainer.build_test_loader(cfg, dataset), title)
-    results = inference_on_dataset(model, batches, IncrementalTrainer.build_evaluator(cfg, dataset))
-    return comm.all_gather(as_row(results) if results else None)[0]
+class _Trainer(IncrementalTrainer):
+    def test(self, *args: Any, **kwargs: Any) -> Any:
+        """Only along the way: the finished model is evaluated from its folder."""
+        return super().test(*args, **kwargs) if self.iter + 1 < self.max_iter else {}
 
 
 @dataclass
@@ -58,6 +41,9 @@ class Stage:
     cfg: CfgNode
     class_names: list[str]
     base: bool = False  # It has no teacher, so the method plays no part.
+    deployed: CfgNode | None = None  # The config to save with the model, if not `cfg`.
+
+    RECORD: ClassVar[str] = "training.json"  # What decided the weights.
 
     @property
     def folder(self) -> ModelFolder:
@@ -69,19 +55,21 @@ class Stage:
 
     @property
     def _record(self) -> Path:
-        return self.folder.path / "training.json"
+        return self.folder.path / self.RECORD
 
-    def train(self, resume: bool = False) -> bool:
-        """Train, unless this very training has finished before. Returns whether it trained."""
+    def train(self, resume: bool = False, prepare: Callable[[], None] = lambda: None) -> bool:
+        """Train, unless this very training has finished before. Returns whether it trained.
+
+        `prepare` is called once the folder is known to be this training's.
+        """
         if not self._begin(training_inputs(self.cfg, self.class_names, self.base), resume):
             return False
+        prepare()
         cfg = self.cfg
-        if cfg.TEST.EVAL_PERIOD <= 0:  # The finished model is evaluated from its folder.
-            cfg = changed(cfg, {"DATASETS.TEST": ()})
         seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + comm.get_rank())
         torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
         with logging_to(self.folder.path / "log.txt"):
-            trainer = IncrementalTrainer(cfg)
+            trainer = _Trainer(cfg, self.deployed)
             trainer.resume_or_load(resume)
             if comm.is_main_process():
                 trainer.register_hooks([ProgressHook(self.title)])
@@ -110,7 +98,7 @@ class Stage:
     def _begin(self, inputs: dict[str, Any], resume: bool) -> bool:
         """Claim the folder, and say whether there is anything left to do."""
         folder = self.folder
-        started = folder.finished or any(folder.path.glob("*.pth"))
+        started = folder.finished or folder.config.exists() or any(folder.path.glob("*.pth"))
         if started:
             self.require_same(inputs)
             if folder.finished:
@@ -141,16 +129,27 @@ class Stage:
                 "Nothing was overwritten. Choose another output folder, or delete this one."
             )
 
+    def detector(self, weights: str | None = None) -> Detector:
+        """The finished model, or other weights in its place."""
+        cfg = changed(self.cfg, {"MODEL.WEIGHTS": weights or str(self.folder.weights)})
+        return Detector(cfg, self.class_names)
+
+    @property
+    def detections(self) -> Path:
+        """Those of the last evaluation, as `Found.save` writes them."""
+        return self.folder.path / "detections.npz"
+
     def evaluate(self, dataset: str, again: bool = False) -> dict[str, Any]:
         """The finished model's results, stored for as long as nothing that decides them changes."""
-        cfg = detection_config(self.cfg, self.folder.weights, len(self.class_names))
-        inputs = evaluation_inputs(cfg, self.class_names, dataset)
+        detector = self.detector()
+        inputs = evaluation_inputs(detector.cfg, self.class_names, dataset)
         path = self.folder.path / "evaluation.json"
         stored = json.loads(path.read_bytes()) if path.is_file() else {}
         comm.synchronize()
-        if stored.get("inputs") == inputs and not again:
+        if stored.get("inputs") == inputs and self.detections.is_file() and not again:
             return stored["results"]
-        results = evaluate(cfg, dataset, f"{self.title}: evaluating")
+        results, found = detector.evaluate(dataset, f"{self.title}: evaluating")
         if comm.is_main_process():
+            found[found.scores >= STILL_FOUND].save(self.detections)
             write_json(path, {"results": results, "inputs": inputs})
         return results

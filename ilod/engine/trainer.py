@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
-from detectron2.modeling import build_model
 from detectron2.utils import comm
 from torch import nn
 from torch.optim import Optimizer
@@ -18,8 +17,7 @@ from ..data.loaders import DetectionLoader, TrainLoader, build_train_loader, reg
 from ..errors import InputError
 from ..evaluation.evaluator import IncrementalEvaluator
 from ..model_folder import ModelFolder
-from ..modeling.support import require_supported
-from ..rcnn import IncrementalRCNN, training_classes
+from ..rcnn import IncrementalRCNN, build_incremental, training_classes
 from ..settings import changed
 from . import solver
 from .checkpointer import Checkpointer
@@ -35,7 +33,8 @@ class IncrementalTrainer(DefaultTrainer):
     Use it as a `DefaultTrainer`: override any `build_*` method, and register any hooks.
     """
 
-    def __init__(self, cfg: CfgNode) -> None:
+    def __init__(self, cfg: CfgNode, deployed: CfgNode | None = None) -> None:
+        """`deployed` is the config to save with the model, if not the one that trains it."""
         if cfg.SOLVER.MAX_ITER < 1:
             raise InputError("SOLVER.MAX_ITER must be at least 1.")
         self._teacher_folder = ModelFolder.of(cfg.MODEL.WEIGHTS)
@@ -46,6 +45,8 @@ class IncrementalTrainer(DefaultTrainer):
             raise InputError(
                 f"OUTPUT_DIR holds MODEL.WEIGHTS, {cfg.MODEL.WEIGHTS}. Choose another."
             )
+        data = {"DATASETS": cfg.DATASETS, "OUTPUT_DIR": cfg.OUTPUT_DIR}
+        self._deployed = changed(deployed or cfg, data)
         cfg = solver.scheduled(cfg)
         super().__init__(changed(cfg, {"SOLVER.AMP.ENABLED": False}))  # ILOD.PRECISION decides.
 
@@ -110,7 +111,7 @@ class IncrementalTrainer(DefaultTrainer):
             "seed": cfg.SEED,
         }
         steps = self._teacher_folder.steps if self._teacher_folder else steps
-        ModelFolder(Path(cfg.OUTPUT_DIR)).describe(cfg, names, [*steps, step])
+        ModelFolder(Path(cfg.OUTPUT_DIR)).describe(self._deployed, names, [*steps, step])
 
     def state_dict(self) -> dict[str, Any]:
         """Detectron2 0.6 leaves the optimizer out. The finished model needs none."""
@@ -139,10 +140,7 @@ class IncrementalTrainer(DefaultTrainer):
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:
-        if cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN":
-            cfg = changed(cfg, {"MODEL.META_ARCHITECTURE": "IncrementalRCNN"})
-        require_supported(cfg)
-        return build_model(cfg)
+        return build_incremental(cfg)
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> Optimizer:

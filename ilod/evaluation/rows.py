@@ -45,7 +45,9 @@ class Found(Rows):
     def join(cls, parts: Iterable["Found"]) -> "Found":
         none = np.zeros(0, np.int64)
         every = [cls(none, none, np.zeros((0, 4), np.float32), np.zeros(0)), *parts]
-        found = cls(*(np.concatenate([getattr(x, field.name) for x in every]) for field in fields(cls)))
+        found = cls(
+            *(np.concatenate([getattr(x, field.name) for x in every]) for field in fields(cls))
+        )
         return found[np.argsort(found.image, kind="stable")]
 
     def save(self, path: Path) -> None:

@@ -56,12 +56,16 @@ class Completion(FasterILOD):
         overlap = pairwise_iou(found.boxes, labelled.boxes) * (labelled.classes >= 0)[:, None]
         empty = (found.boxes[..., 2:] <= found.boxes[..., :2]).any(-1)
         classes = found.classes.masked_fill((overlap.amax(2) > self.SAME_OBJECT) | empty, PADDING)
-        return Targets(torch.cat([labelled.boxes, found.boxes], 1), torch.cat([labelled.classes, classes], 1))
+        return Targets(
+            torch.cat([labelled.boxes, found.boxes], 1), torch.cat([labelled.classes, classes], 1)
+        )
 
     def detection_losses(self, step: Step) -> dict[str, Tensor]:
         regions, student = step.samples.regions, step.predictions
         teacher = step.teacher.classify(regions.boxes)
-        labelled = (regions.target < step.student.batch.classes.shape[1]) & (regions.iou >= self.NEAR)
+        labelled = (regions.target < step.student.batch.classes.shape[1]) & (
+            regions.iou >= self.NEAR
+        )
         error = completed_cross_entropy(student.logits, step.labels, teacher.logits, labelled)
         boxes = weighted_box_distillation(teacher.logits, teacher.deltas, student.deltas)
         drift = self.embedding_weight * embedding_distillation(teacher.embedding, student.embedding)

@@ -23,5 +23,7 @@ class MMA(FasterILOD):
         self.feature_weight = 0.0
 
     def detection_losses(self, step: Step) -> dict[str, Tensor]:
-        error = unbiased_cross_entropy(step.predictions.logits, step.labels, step.teacher.num_classes)
+        error = unbiased_cross_entropy(
+            step.predictions.logits, step.labels, step.teacher.num_classes
+        )
         return step.box_losses(error) | step.rpn_losses()

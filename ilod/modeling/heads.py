@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from detectron2.modeling.roi_heads import Res5ROIHeads
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
+from detectron2.modeling.roi_heads import Res5ROIHeads
 from torch import Tensor, nn
 
 from ..kernels import Pooling

@@ -81,7 +81,9 @@ class Step:
         }
         return _weighted(losses, rpn.loss_weight)
 
-    def box_losses(self, error: Tensor | None = None, regress: Tensor | None = None) -> dict[str, Tensor]:
+    def box_losses(
+        self, error: Tensor | None = None, regress: Tensor | None = None
+    ) -> dict[str, Tensor]:
         """`error` stands in for the (N, S) cross-entropies; `regress` limits the box loss."""
         predictor = self.student.network.box_head.predictor
         logits, deltas, _ = self.predictions

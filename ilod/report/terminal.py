@@ -7,7 +7,19 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-__all__ = ["cell", "print_results", "print_table"]
+__all__ = ["ERROR_KINDS", "cell", "print_errors", "print_results", "print_table"]
+
+
+# The keys of an error breakdown, with their headings.
+ERROR_KINDS = {
+    "found": "found",
+    "missed_by_rpn": "no proposal",
+    "missed_by_head": "low score",
+    "badly_placed": "misplaced",
+    "confused_with_old": "on old",
+    "confused_with_new": "on new",
+    "on_background": "on nothing",
+}
 
 
 def cell(value: Any) -> str:
@@ -32,6 +44,19 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
     console.print(table)
 
 
+def print_errors(models: dict[str, dict[str, Any]]) -> None:
+    """The error breakdowns of some results, by the names of their models."""
+    print_table(
+        "Per 100 objects: those found and missed, then the false detections by what they lie on",
+        ["classes", *ERROR_KINDS.values()],
+        (
+            [f"{name} {group}".strip(), *(round(shares[kind]) for kind in ERROR_KINDS)]
+            for name, row in models.items()
+            for group, shares in row["errors"].items()
+        ),
+    )
+
+
 def print_results(runs: Sequence[dict[str, Any]]) -> None:
     """The results of one protocol, under one method or several."""
     rows = [
@@ -42,8 +67,11 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
     ]
     names = [f"step {row['step']}" + (f" {method}" if method else "") for method, row in rows]
     if len(set(names)) < len(names):
-        names = [row["dataset"] for _, row in rows]
-    classes = dict.fromkeys(name for _, row in rows for name in row["per_class"])
+        names = [f"{name}, {row['dataset']}" for name, (_, row) in zip(names, rows, strict=True)]
+    scored = {
+        name for _, row in rows for name, x in row["per_class"].items() if x["AP50"] is not None
+    }
+    classes = [name for name in rows[-1][1]["per_class"] if name in scored]
     print_table(
         "AP50 by class (11-point, %)",
         ["class", *names],
@@ -51,6 +79,10 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
             [name, *(row["per_class"].get(name, {"AP50": ""})["AP50"] for _, row in rows)]
             for name in classes
         ),
+    )
+    last = max(row["step"] for _, row in rows)
+    print_errors(
+        {name: row for name, (_, row) in zip(names, rows, strict=True) if row["step"] == last}
     )
     keys = "AP50_old", "AP50_new", "AP50", "AP50_all_point", "forgetting"
     print_table(

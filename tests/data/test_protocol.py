@@ -63,7 +63,7 @@ def test_shipped_configs_run_the_protocol_that_they_are_named_for(folder, name):
 def test_the_papers_schedule_and_ablation(name, iterations):
     base, step = plan(load_config(f"configs/paper/{name}.yaml"))
     assert (base.cfg.SOLVER.BASE_LR, base.cfg.SOLVER.MAX_ITER) == (0.001, 40000)
-    assert (step.cfg.SOLVER.BASE_LR, step.cfg.SOLVER.MAX_ITER) == (0.0001, iterations)
+    assert (0.0001, iterations) == (step.cfg.SOLVER.BASE_LR, step.cfg.SOLVER.MAX_ITER)
     ablated = plan(load_config(f"configs/paper/{name}_no_feature.yaml"))
     assert ablated[0].folder == base.folder
     assert ablated[1].folder != step.folder

@@ -1,0 +1,172 @@
+"""The `ilod` command's arguments."""
+
+import csv
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+
+from .. import __version__
+
+__all__ = ["parse"]
+
+_DATA = "a VOC, COCO or YOLO data set: its folder, JSON file or data.yaml"
+_MODEL = "a model folder, a Detectron2 checkpoint (with --config), or a model-zoo name"
+
+
+def parse(argv: list[str]) -> Namespace:
+    """`command` is the command's name. The other attributes are its function's arguments."""
+    parser = ArgumentParser(
+        prog="ilod", description="Teach a Detectron2 detector new classes without forgetting."
+    )
+    parser.add_argument("--version", action="version", version=f"ilod {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (summary, define) in _COMMANDS.items():
+        define(commands.add_parser(name, help=summary, description=summary))
+    if not argv or argv[0] not in _COMMANDS:
+        return parser.parse_args(argv or ["--help"])
+    # Only a parser without subcommands lets options stand among the KEY VALUE pairs.
+    return commands.choices[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))
+
+
+def _names(text: str) -> list[str]:
+    """a,b as in a CSV file, so that a name with a comma can be quoted."""
+    names = [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
+    if not any(names):
+        raise ArgumentTypeError("give class names, such as cat,dog")
+    return list(filter(None, names))
+
+
+def _renames(text: str) -> list[tuple[str, str]]:
+    items = _names(text) if all("=" in item for item in _names(text)) else [text]
+    pairs = [(item[0] + item[1:].partition("=")[0], item[1:].partition("=")[2]) for item in items]
+    if not all(new.strip() for _, new in pairs):
+        raise ArgumentTypeError(f"{text!r} is not of the form name=other")
+    return pairs
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _level(text: str) -> float:
+    """In percent, from 90, 90% or 0.9."""
+    value = float(text.removesuffix("%"))
+    percent = 100 * value if value <= 1 and not text.endswith("%") else value
+    if not 0 <= percent <= 100 or (1 < value < 2 and not text.endswith("%")):
+        raise ArgumentTypeError("give a percentage such as 90, or a share such as 0.9")
+    return percent
+
+
+def _model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    _model_files(parser)
+
+
+def _model_files(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a checkpoint's config, or its zoo name")
+    parser.add_argument("--class-names", metavar="FILE", help="a checkpoint's classes, one a line")
+
+
+def _settings(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "settings", nargs="*", default=[], metavar="KEY VALUE", help="config keys to change"
+    )
+
+
+def _rename(parser: ArgumentParser) -> None:
+    text = "call the data's class A by the name B; may be repeated"
+    parser.add_argument("--rename", type=_renames, action="extend", metavar="A=B", help=text)
+
+
+def _json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, and nothing else")
+
+
+def _training(parser: ArgumentParser) -> None:
+    option = parser.add_argument
+    option("data", metavar="DATA", help=_DATA)
+    option("--out", required=True, metavar="DIR", help="the model folder to make")
+    option("--classes", type=_names, metavar="A,B", help="use only these classes' labels")
+    option(
+        "--val", metavar="DATA", help="validate on this (default: DATA's split, or a share of it)"
+    )
+    option("--iters", type=_count, metavar="N", help="iterations (default: by the amount of data)")
+    option("--seed", type=int, metavar="N", help="default: 0")
+    option("--resume", action="store_true", help="go on with an interrupted training")
+    _settings(parser)
+
+
+def _demo(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path("output/demo"), metavar="DIR")
+    _settings(parser)
+
+
+def _inspect(parser: ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("--split", metavar="S", help="default: trainval, or the training split")
+    text = "also count what goes unlabelled if only these classes are labelled"
+    parser.add_argument("--new", type=_names, metavar="A,B", help=text)
+    _json(parser)
+
+
+def _train(parser: ArgumentParser) -> None:
+    _training(parser)
+    text = "the detector (default: base on a GPU, small on a CPU)"
+    parser.add_argument("--preset", choices=["small", "base"], help=text)
+
+
+def _add(parser: ArgumentParser) -> None:
+    _model(parser)
+    _training(parser)
+    _rename(parser)
+    option = parser.add_argument
+    option("--method", metavar="M", help="completion (default), faster_ilod, mma, ilod or finetune")
+    text = "more pictures to measure forgetting on, labelled or not; may be repeated"
+    option("--check", action="append", default=[], metavar="PATH", help=text)
+    text = "exit with 3 if less than this share of the old detections is kept, as 90 or 0.9"
+    option("--min-retention", type=_level, metavar="X", help=text)
+
+
+def _eval(parser: ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("--split", metavar="S", help="default: the validation split")
+    _rename(parser)
+    _json(parser)
+    _settings(parser)
+
+
+def _predict(parser: ArgumentParser) -> None:
+    _model(parser)
+    option = parser.add_argument
+    option("paths", nargs="+", metavar="PATH", help="pictures, videos, or folders of them")
+    option("--out", metavar="DIR", help="for drawn pictures and JSON (default: predictions)")
+    option("--threshold", type=float, metavar="X", help="the lowest score to list and draw")
+    _json(parser)
+
+
+def _report(parser: ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="folders of results")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help=".html, .csv, .md or .tex"
+    )
+
+
+def _export(parser: ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("--format", choices=["onnx", "torchscript"], required=True)
+    parser.add_argument("--out", required=True, metavar="FILE")
+    _settings(parser)
+
+
+_COMMANDS = {
+    "demo": ("See forgetting, and its cure, on drawn scenes.", _demo),
+    "inspect": ("List a data set's classes, counts, box sizes and problems.", _inspect),
+    "train": ("Train a first detector.", _train),
+    "add": ("Teach a detector the classes of a data set.", _add),
+    "eval": ("Measure a detector's AP on a data set.", _eval),
+    "predict": ("Detect in pictures and videos.", _predict),
+    "report": ("Make a page or a table of one run or several.", _report),
+    "export": ("Write a detector as an ONNX or TorchScript file.", _export),
+}

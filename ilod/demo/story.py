@@ -1,0 +1,67 @@
+"""`ilod demo`: a base detector learns two more shapes, by fine-tuning and by distillation."""
+
+from pathlib import Path
+from typing import Any
+
+from detectron2.data import DatasetCatalog
+
+from ..config_files import SHIPPED, load_config
+from ..console import say
+from ..engine.run import run
+from ..evaluation.retention import Comparison
+from ..evaluation.rows import Found, Truth
+from ..report.drawing import contact_sheet
+from ..report.page import write_report
+from ..report.pictures import draw_found, save_picture
+from .scenes import CLASSES, draw_scenes
+
+__all__ = ["run_demo"]
+
+METHODS = {"finetune": "fine-tuning", "faster_ilod": "Faster ILOD", "completion": "completion"}
+SCENES = {"trainval": 400, "test": 100}
+
+
+def run_demo(out: Path, settings: list[Any]) -> list[dict[str, Any]]:
+    """Returns each method's results, and leaves forgetting.png and report.html in `out`."""
+    say(
+        f"A detector of {', '.join(CLASSES[:3])} will learn {' and '.join(CLASSES[3:])}, from "
+        "scenes in which only those two are labelled."
+    )
+    draw_scenes(out / "scenes", SCENES)
+    pairs = [
+        "ILOD.PROTOCOL.DATASET",
+        str(out.absolute() / "scenes"),
+        "ILOD.PROTOCOL.CLASSES",
+        CLASSES,
+    ]
+    pairs += ["OUTPUT_DIR", str(out / "{method}"), *settings]
+    runs = [
+        run(load_config(SHIPPED / "small/demo.yaml", [*pairs, "ILOD.METHOD", method]), resume=True)
+        for method in METHODS
+    ]
+    write_report([Path(results["file"]) for results in runs], out / "report.html")
+    _save_comparison(out, runs[0]["steps"][1]["dataset"])
+    return runs
+
+
+def _save_comparison(out: Path, dataset: str) -> None:
+    """The first test scenes that mix old and new shapes, with the old objects missed dashed."""
+    records = DatasetCatalog.get(dataset)
+    truth = Truth.of(records)
+    steps = ["base/step0", *(f"{method}/step1" for method in METHODS)]
+    before, *_ = models = [Found.load(out / step / "detections.npz") for step in steps]
+    mixed = [
+        i
+        for i in range(len(records))
+        if 2 <= (truth.classes[truth.image == i] < 3).sum() < (truth.image == i).sum()
+    ]
+    comparisons = [Comparison.of(before, found, truth, labelled=True) for found in models]
+    rows = [
+        [
+            draw_found(records, i, x.after, CLASSES, x.counted[~x.kept], side=420)
+            for x in comparisons
+        ]
+        for i in mixed[:3]
+    ]
+    titles = ["Before", *(f"After {name}" for name in METHODS.values())]
+    save_picture(contact_sheet(rows, titles), out / "forgetting.png")

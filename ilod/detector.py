@@ -1,0 +1,88 @@
+"""A trained model, ready to detect."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.evaluation import inference_on_dataset
+from detectron2.structures import Instances
+from detectron2.utils import comm
+
+from .config_files import override
+from .console import track
+from .data.loaders import DetectionLoader, detection_batches, registered_records
+from .data.pictures import is_reversed, resize, resized_shape
+from .data.readers.dataset import Record
+from .devices import default_device, to_device
+from .evaluation.evaluator import IncrementalEvaluator
+from .evaluation.results import as_row
+from .evaluation.rows import Found
+from .model_files import find_model
+from .rcnn import IncrementalRCNN, build_incremental
+from .settings import changed
+
+__all__ = ["Detector"]
+
+
+class Detector:
+    """The model of a config's MODEL.WEIGHTS, which is loaded when it is first used."""
+
+    def __init__(self, cfg: CfgNode, class_names: Sequence[str]) -> None:
+        self.class_names = list(class_names)
+        alone = {"DATASETS.TRAIN": (), "ILOD.METHOD": "finetune"}  # No growing, and no teacher.
+        self.cfg = changed(cfg, alone | {"MODEL.ROI_HEADS.NUM_CLASSES": len(class_names)})
+
+    @classmethod
+    def open(
+        cls,
+        model: str | Path,
+        config: str | Path | None = None,
+        class_names: str | Path | Sequence[str] | None = None,
+        settings: Sequence[Any] = (),
+    ) -> "Detector":
+        """Open a model as the commands do, on a GPU if there is one. `settings` are KEY, VALUE."""
+        files = find_model(model, config, class_names)
+        cfg = changed(files.cfg, {"MODEL.DEVICE": default_device()})
+        override(cfg, settings)
+        return cls(cfg, files.class_names)
+
+    @cached_property
+    def model(self) -> IncrementalRCNN:
+        return build_incremental(self.cfg).eval()
+
+    def __call__(self, pictures: Sequence[np.ndarray]) -> list[Instances]:
+        """Detect in (H, W, 3) uint8 RGB pictures. Boxes are in each picture's own pixels."""
+        sizes = self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
+        shapes = {i: resized_shape(*x.shape[:2], *sizes) for i, x in enumerate(pictures)}
+        found: dict[int, Instances] = {}
+        for batch in detection_batches(self.cfg, shapes):
+            results = self.model([self._input(pictures[i], shapes[i]) for i in batch])
+            found |= {i: result["instances"] for i, result in zip(batch, results, strict=True)}
+        return [found[i] for i in shapes]
+
+    def _input(self, pixels: np.ndarray, shape: tuple[int, int]) -> dict:
+        pixels = pixels[..., ::-1] if is_reversed(self.cfg.INPUT.FORMAT) else pixels
+        picture = torch.from_numpy(np.require(pixels, requirements="CW"))
+        picture = resize(to_device(picture, self.model.device).permute(2, 0, 1), shape)
+        return {"image": picture, "height": pixels.shape[0], "width": pixels.shape[1]}
+
+    def find(self, records: Sequence[Record], title: str) -> Found:
+        """The detections in the pictures of some records, under a progress bar."""
+        numbered = [record | {"image_id": index} for index, record in enumerate(records)]
+        found = [
+            Found.of(item["image_id"], result["instances"])
+            for batch in track(DetectionLoader(self.cfg, numbered), title)
+            for item, result in zip(batch, self.model(batch), strict=True)
+        ]
+        return Found.join(part for own in comm.all_gather(found) for part in own)
+
+    def evaluate(self, dataset: str, title: str) -> tuple[dict[str, Any], Found]:
+        """The results on a registered data set, and the detections that they rest on."""
+        batches = track(DetectionLoader(self.cfg, registered_records([dataset])), title)
+        evaluator = IncrementalEvaluator(dataset)
+        results = inference_on_dataset(self.model, batches, evaluator)
+        return comm.all_gather((as_row(results), evaluator.found) if results else None)[0]

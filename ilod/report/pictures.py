@@ -1,0 +1,69 @@
+"""A data set's pictures with a model's detections on them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..data import read_image
+from ..data.readers.dataset import Record
+from ..evaluation.retention import CONFIDENT, Comparison
+from ..evaluation.rows import Found
+from ..files import replacing
+from .drawing import draw
+
+__all__ = ["draw_found", "save_picture", "save_regressions"]
+
+_REGRESSIONS = 6
+
+
+def draw_found(
+    records: Sequence[Record],
+    image: int,
+    found: Found,
+    class_names: Sequence[str],
+    lost: Found | None = None,
+    side: int = 640,
+) -> Image.Image:
+    """One picture, at a size for a page, with its confident detections and `lost` ones dashed."""
+    shown = found[(found.image == image) & (found.scores >= CONFIDENT)]
+    count = len(shown)
+    shown = shown if lost is None else Found.join([shown, lost[lost.image == image]])
+    picture = Image.fromarray(read_image(records[image]["file_name"]))
+    scale = side / max(picture.size)
+    picture = picture.resize([max(round(n * scale), 1) for n in picture.size])  # type: ignore[arg-type]
+    dashed = np.arange(len(shown)) >= count
+    boxes = shown.boxes * scale
+    return draw(
+        np.asarray(picture),
+        boxes,
+        shown.classes,
+        shown.scores,
+        class_names=class_names,
+        dashed=dashed,
+    )
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    with replacing(path) as temporary:
+        picture.save(temporary, quality=90)
+
+
+def save_regressions(
+    folder: Path, records: Sequence[Record], comparison: Comparison, class_names: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Save the pictures that lost the most, before and after, and describe them for a report."""
+    lost, entries = comparison.counted[~comparison.kept], []
+    for rank, image in enumerate(comparison.worst(_REGRESSIONS), 1):
+        names = {when: f"regressions/{rank}_{when}.jpg" for when in ("before", "after")}
+        save_picture(
+            draw_found(records, image, comparison.before, class_names), folder / names["before"]
+        )
+        save_picture(
+            draw_found(records, image, comparison.after, class_names, lost), folder / names["after"]
+        )
+        classes = [class_names[index] for index in lost.classes[lost.image == image]]
+        entries.append({"file": Path(records[image]["file_name"]).name, "lost": classes} | names)
+    return entries

@@ -1,0 +1,28 @@
+"""`ilod export`: a model as one ONNX or TorchScript file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..config_files import override
+from ..errors import InputError
+from ..export import export_model
+from ..model_files import find_model
+
+__all__ = ["export_to"]
+
+
+def export_to(
+    model: str | Path,
+    out: str | Path,
+    *,
+    format: str = "onnx",
+    config: str | Path | None = None,
+    class_names: str | Path | Sequence[str] | None = None,
+    settings: Sequence[Any] = (),
+) -> None:
+    files, out = find_model(model, config, class_names), Path(out).expanduser()
+    if out.is_dir() or out.resolve() in [path.resolve() for path in files.paths]:
+        raise InputError(f"{out} is a folder or one of the model's own files. Choose another name.")
+    override(files.cfg, settings)
+    export_model(files.cfg, files.class_names, format, out)
