@@ -39,7 +39,7 @@ class StockStep:
     def __call__(self, batch: list[dict]) -> float:
         self.optimizer.zero_grad()
         with EventStorage():
-            total = sum(self.forward(batch).values())
+            total = torch.stack(list(self.forward(batch).values())).sum()
         total.backward()
         self.optimizer.step()
         return total.item()

@@ -148,7 +148,7 @@ def _literal(value: Any, default: Any) -> Any:
 
 
 def import_user_code(pairs: Sequence[Any]) -> None:
-    """Import what ILOD.IMPORTS names among KEY VALUE pairs. It may add keys, so this comes first."""
+    """Import what ILOD.IMPORTS names among KEY VALUE pairs. It may add keys, so it is first."""
     for source in _literal(_as_dict(pairs).get("ILOD.IMPORTS", []), []):
         _import(source)
 

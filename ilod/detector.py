@@ -57,7 +57,7 @@ class Detector:
     def __call__(self, pictures: Sequence[np.ndarray]) -> list[Instances]:
         """Detect in (H, W, 3) uint8 RGB pictures. Boxes are in each picture's own pixels."""
         sizes = self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
-        shapes = {i: resized_shape(*x.shape[:2], *sizes) for i, x in enumerate(pictures)}
+        shapes = {i: resized_shape(x.shape[0], x.shape[1], *sizes) for i, x in enumerate(pictures)}
         found: dict[int, Instances] = {}
         for batch in detection_batches(self.cfg, shapes):
             results = self.model([self._input(pictures[i], shapes[i]) for i in batch])
@@ -66,7 +66,7 @@ class Detector:
 
     def _input(self, pixels: np.ndarray, shape: tuple[int, int]) -> dict:
         pixels = pixels[..., ::-1] if is_reversed(self.cfg.INPUT.FORMAT) else pixels
-        picture = torch.from_numpy(np.require(pixels, requirements="CW"))
+        picture = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
         picture = resize(to_device(picture, self.model.device).permute(2, 0, 1), shape)
         return {"image": picture, "height": pixels.shape[0], "width": pixels.shape[1]}
 

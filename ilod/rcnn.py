@@ -58,12 +58,14 @@ class IncrementalRCNN(GeneralizedRCNN):
         self.fast_kernels, self.cuda_graphs = fast_kernels, cuda_graphs
         self._runtimes: dict[bool, Runtime] = {}
         self.num_old_classes = 0  # Those of the detector that it started from.
-        vars(self)["teacher"] = teacher and teacher.eval().requires_grad_(False)
+        object.__setattr__(self, "teacher", teacher and teacher.eval().requires_grad_(False))
         if initialize is not None:
             initialize(self)
         for module in self.modules():  # As the activations are, which saves reordering gradients.
             if isinstance(module, nn.Conv2d) and module.kernel_size != (1, 1):
-                module.to(memory_format=torch.channels_last)
+                module.weight.data = module.weight.data.contiguous(
+                    memory_format=torch.channels_last
+                )
         self.method = method
         method.initialize(self, teacher)
         self.train()

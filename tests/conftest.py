@@ -40,3 +40,31 @@ def scenes(tmp_path_factory):
     root = tmp_path_factory.mktemp("data") / "scenes"
     draw_scenes(root, {"trainval": 16, "test": 6})
     return root
+
+
+@pytest.fixture
+def ilod_command(capsys):
+    """Run `ilod` with some arguments, and return its standard output and standard error."""
+    from ilod.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        main(list(map(str, arguments)))
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def stock_model(tmp_path):
+    """The arguments that name a stock checkpoint of three of the drawn classes."""
+    import tiny
+
+    folder = tmp_path / "stock"
+    folder.mkdir()
+    cfg = tiny.config(values={"MODEL.META_ARCHITECTURE": "GeneralizedRCNN"})
+    weights = tiny.checkpoint(folder, cfg)
+    del cfg["ILOD"]
+    (folder / "model.yaml").write_text(cfg.dump())
+    (folder / "names.txt").write_text("Circle\nSQUARE\nmoon\n")
+    return [weights, "--config", folder / "model.yaml", "--class-names", folder / "names.txt"]

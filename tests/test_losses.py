@@ -26,13 +26,15 @@ def tensors(value, per_level):
         ("feature_distillation", ["features"], True),
         ("rpn_distillation", ["objectness", "deltas"], True),
         ("roi_distillation", ["logits", "deltas"], False),
+        ("mma_rpn_distillation", ["objectness", "deltas"], True),
+        ("mma_unbiased_roi_distillation", ["logits", "deltas"], False),
     ],
 )
 def test_values_and_gradients_match_the_authors_code(cases, name, parts, per_level, case):
     inputs, expected = (cases(name)[case][key] for key in ("inputs", "expected"))
     keys = [f"{model}_{part}" for model in ("teacher", "student") for part in parts]
     given = {key: tensors(inputs[key], per_level) for key in keys}
-    loss = getattr(losses, name)(*given.values())
+    loss = getattr(losses, name.removeprefix("mma_"))(*given.values())
     loss.backward()
     assert loss.item() == pytest.approx(expected["loss"], abs=1e-9)
     for key, value in given.items():
@@ -43,6 +45,22 @@ def test_values_and_gradients_match_the_authors_code(cases, name, parts, per_lev
             wanted = tensors(expected[f"grad_{key}"], per_level)
             for x, grad in zip(found, wanted if per_level else [wanted], strict=True):
                 torch.testing.assert_close(x.grad, grad, atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("case", range(2))  # The third has old labels, which MMA's data never has.
+def test_unbiased_cross_entropy_matches_the_authors_code(cases, case):
+    inputs, expected = (
+        cases("mma_unbiased_cross_entropy")[case][key] for key in ("inputs", "expected")
+    )
+    logits = tensors(inputs["student_logits"], False)
+    loss = losses.unbiased_cross_entropy(
+        logits, torch.tensor(inputs["labels"]), inputs["num_old"]
+    ).mean()
+    loss.backward()
+    assert loss.item() == pytest.approx(expected["loss"], abs=1e-9)
+    torch.testing.assert_close(
+        logits.grad, tensors(expected["grad_student_logits"], False), atol=1e-9, rtol=0
+    )
 
 
 def padded(images):

@@ -52,9 +52,8 @@ def print_summary(summary: dict[str, Any]) -> None:
             ],
         )
     problems = summary["problems"]
-    print(
-        f"\nProblems: {', '.join(f'{n} x {x}' for x, n in summary['problem_counts'].items()) or 'none'}"
-    )
+    kinds = [f"{count} x {kind}" for kind, count in summary["problem_counts"].items()]
+    print(f"\nProblems: {', '.join(kinds) or 'none'}")
     for problem in problems[:_PROBLEMS_SHOWN]:
         print("  {file}: {kind}: {detail}".format(**problem))
     if len(problems) > _PROBLEMS_SHOWN:
@@ -92,14 +91,14 @@ def print_outcome(results: dict[str, Any]) -> None:
     if retention := results.get("retention"):
         seen = [(name, x) for name, x in retention["per_class"].items() if x["detections"]]
         print_table(
-            f"The old model's detections that the new one keeps, in {retention['pictures']} pictures not trained on",
+            f"Old detections that the new model keeps, in {retention['pictures']} unseen pictures",
             ["class", "kept, %", "of detections"],
             ([name, x["retention"], x["detections"]] for name, x in [*seen, ("all", retention)]),
         )
         if retention["unseen"]:
             text = (
-                f"Nothing vouches for {', '.join(retention['unseen'])}: the old model finds none in "
-                "these pictures. Pass --check with pictures that show them."
+                f"Nothing vouches for {', '.join(retention['unseen'])}: the old model finds none "
+                "in these pictures. Pass --check with pictures that show them."
             )
             print("\n" + textwrap.fill(text, 100))
     folder = Path(results["file"]).parent

@@ -76,7 +76,7 @@ def read_split(path: Path, split: str) -> Dataset:
 def register_builtin_splits() -> None:
     source = Source.find("voc_2007")
     splits: list[tuple[str, Role]] = [("test", "test"), ("val", "test")]
-    splits += [(name, role) for name in ("train", "trainval") for role in ("train", "joint")]  # type: ignore[misc]
+    splits += [(name, role) for name in ("train", "trainval") for role in ("train", "joint")]
     for increments in VOC_INCREMENTS:
         protocol = Protocol(VOC_CLASSES, increments)
         for step in protocol:

@@ -83,7 +83,7 @@ def relabel(
 
 
 def training_records(dataset: Dataset, classes: Sequence[str], keep: Sequence[str]) -> list[Record]:
-    """The pictures with an ordinary object of `keep`, without difficult objects or other classes."""
+    """The pictures with an ordinary object of `keep`, less difficult objects and other classes."""
     return [
         record | {"annotations": [box for box in record["annotations"] if not box["difficult"]]}
         for record in relabel(dataset, classes, keep)

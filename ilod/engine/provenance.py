@@ -18,7 +18,18 @@ from ..settings import flatten
 __all__ = ["evaluation_inputs", "identity", "training_inputs"]
 
 # How and where a run computes, and which steps it runs. The data and weights are hashed instead.
-_INCIDENTAL = ["OUTPUT_DIR", "VIS_PERIOD", "CUDNN_BENCHMARK", "DATASETS.*", "DATALOADER.NUM_WORKERS", "MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.META_ARCHITECTURE", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.AMP.*", "TEST.EVAL_PERIOD", "ILOD.STEP", "ILOD.BASE_DIR", "ILOD.IMPORTS", "ILOD.PROTOCOL.*", "ILOD.INCREMENT.*", "ILOD.CACHE_GB", "ILOD.TEST_BATCH", "ILOD.CUDA_GRAPHS"]
+_INCIDENTAL = [
+    *("OUTPUT_DIR", "VIS_PERIOD", "CUDNN_BENCHMARK", "DATASETS.*", "DATALOADER.NUM_WORKERS"),
+    *("MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.META_ARCHITECTURE", "TEST.EVAL_PERIOD"),
+    *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.AMP.*", "ILOD.STEP", "ILOD.BASE_DIR", "ILOD.IMPORTS"),
+    *(
+        "ILOD.PROTOCOL.*",
+        "ILOD.INCREMENT.*",
+        "ILOD.CACHE_GB",
+        "ILOD.TEST_BATCH",
+        "ILOD.CUDA_GRAPHS",
+    ),
+]
 _TEST_ONLY = ["TEST.*", "INPUT.*_TEST", "MODEL.ROI_HEADS.*_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"]
 _COMPUTING = ["ILOD.PRECISION", "ILOD.FAST_KERNELS"]
 _HEAD_BYTES = 16384  # Of each picture. With its length, enough to tell two pictures apart.

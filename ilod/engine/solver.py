@@ -1,5 +1,7 @@
 """The optimizer and the learning-rate schedule of a config."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +12,16 @@ from detectron2.solver import LRMultiplier, get_default_optimizer_params
 from detectron2.solver import build_lr_scheduler as build_stock_scheduler
 from detectron2.solver.build import maybe_add_gradient_clipping
 from fvcore.common.param_scheduler import ParamScheduler
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..settings import changed
 
 __all__ = ["build_lr_scheduler", "build_optimizer", "for_increment", "scheduled"]
+
+# AdamW's steps do not depend on the size of a weight, and ImageNet ResNets differ tenfold in that:
+# 0.25 RMS for timm's a1, 0.02 for torchvision's. Smaller ones get a rate lower in proportion.
+_LARGE_WEIGHTS = 0.24
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
@@ -28,8 +34,13 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
         bias_lr_factor=solver.BIAS_LR_FACTOR,
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
-    if cfg.ILOD.SOLVER.HEAD_RATE != 1:
-        groups = _with_head_rate(groups, model, cfg.ILOD.SOLVER.HEAD_RATE)
+    factors = dict.fromkeys(_named(model, r".*\.box_predictor\..*"), cfg.ILOD.SOLVER.HEAD_RATE)
+    if cfg.ILOD.SOLVER.OPTIMIZER == "adamw" and (
+        resnet := _named(model, r".*\.res\d\..*(conv\d|shortcut)\.weight")
+    ):
+        size = torch.stack([weight.detach().square().mean().sqrt() for weight in resnet]).median()
+        factors |= dict.fromkeys(resnet, min(round(float(size) / _LARGE_WEIGHTS, 2), 1.0))
+    groups = [part for group in groups for part in _split(group, factors)]
     options = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
     if cfg.ILOD.SOLVER.OPTIMIZER == "adamw":
         on_gpu = next(model.parameters()).is_cuda
@@ -41,18 +52,16 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
     )
 
 
-def _with_head_rate(groups: list[dict], model: nn.Module, factor: float) -> list[dict]:
-    head = {id(x) for name, x in model.named_parameters() if ".box_predictor." in name}
-    parts = (
-        group
-        | {
-            "params": [x for x in group["params"] if (id(x) in head) == in_head],
-            "lr": group["lr"] * (factor if in_head else 1),
-        }
-        for group in groups
-        for in_head in (False, True)
-    )
-    return [part for part in parts if part["params"]]
+def _named(model: nn.Module, pattern: str) -> list[Tensor]:
+    return [weight for name, weight in model.named_parameters() if re.fullmatch(pattern, name)]
+
+
+def _split(group: dict[str, Any], factors: dict[Tensor, float]) -> list[dict[str, Any]]:
+    """A parameter group for each factor on the rate."""
+    parts = defaultdict(list)
+    for weight in group["params"]:
+        parts[factors.get(weight, 1.0)].append(weight)
+    return [group | {"params": part, "lr": group["lr"] * factor} for factor, part in parts.items()]
 
 
 def scheduled(cfg: CfgNode) -> CfgNode:

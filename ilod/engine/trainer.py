@@ -53,7 +53,7 @@ class IncrementalTrainer(DefaultTrainer):
     @property
     def student(self) -> IncrementalRCNN:
         """The model, without a DistributedDataParallel around it."""
-        return getattr(self.model, "module", self.model)
+        return self.model.module if hasattr(self.model, "module") else self.model
 
     def build_hooks(self) -> list[HookBase | None]:
         # The first chance to replace the checkpointer, before a hook takes hold of it.
@@ -125,9 +125,9 @@ class IncrementalTrainer(DefaultTrainer):
         TrainerBase.load_state_dict(self, state)
         if "_trainer" in state:
             self.optimizer.load_state_dict(state["_trainer"]["optimizer"])
-        if "random" in state and comm.is_main_process():
-            if len(state["random"]) == len(self._generator.get_state()):  # The same kind of device.
-                self._generator.set_state(state["random"])
+        same_device = len(state.get("random", ())) == len(self._generator.get_state())
+        if same_device and comm.is_main_process():
+            self._generator.set_state(state["random"])
 
     @property
     def _generator(self) -> torch.Generator:

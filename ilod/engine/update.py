@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,11 +31,11 @@ class Update:
         self._rates: dict[int, Tensor] = {}
 
     def __call__(self, inputs: list[dict]) -> Scalars:
-        model = self.model
+        model: Any = self.model
         # Whatever wraps or extends the model has code of its own to run in every iteration.
-        if type(model) is IncrementalRCNN and model.method.capturable and not _hooked(model):
-            if replayer := model.runtime().replayer:
-                return self._replay(model, replayer, inputs)
+        bare = type(model) is IncrementalRCNN and not _hooked(model)
+        if bare and model.method.capturable and (replayer := model.runtime().replayer):
+            return self._replay(model, replayer, inputs)
         return self._iterate(lambda: model(inputs), self.optimizer.step)
 
     def _iterate(self, forward: Callable[[], dict[str, Tensor]], step: Callable) -> Scalars:

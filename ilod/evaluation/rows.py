@@ -36,7 +36,7 @@ class Found(Rows):
 
     @classmethod
     def of(cls, image: int, instances: Any) -> "Found":
-        """One picture's `Instances`. Copied, so as not to pin the memory that they were cut from."""
+        """One picture's `Instances`. Copied, so as not to pin the memory they were cut from."""
         found = instances.to("cpu")
         columns = found.pred_classes, found.pred_boxes.tensor.float(), found.scores.double()
         return cls(np.full(len(found), image), *(x.numpy().copy() for x in columns))

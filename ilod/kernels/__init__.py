@@ -68,9 +68,9 @@ def verified(
     kernels = Kernels(dtype)
     for name, (kernel, check) in candidates.items():
         try:
-            with torch.inference_mode(False), torch.enable_grad():
-                with torch.autocast(device.type, enabled=False):
-                    check(kernel, device, dtype)
+            no_autocast = torch.autocast(device.type, enabled=False)
+            with torch.inference_mode(False), torch.enable_grad(), no_autocast:
+                check(kernel, device, dtype)
         except Exception as error:  # Triton may be missing, and its compiler raises many types.
             logger.warning("Using the plain %s, as the fast one failed its check: %s", name, error)
         else:

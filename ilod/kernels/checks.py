@@ -25,9 +25,9 @@ def check_conv_relu(kernel: Callable, device: torch.device, dtype: torch.dtype) 
     random = partial(_random, torch.Generator().manual_seed(0), device, dtype)
     for size, stride, with_residual in [(3, 1, False), (3, 2, False), (1, 1, True), (3, 1, True)]:
         geometry = Geometry((stride, stride), (size // 2, size // 2), (1, 1), 1)
-        inputs = [random(2, 32, 9, 11), random(64, 32, size, size), random(64)]
+        x, weight, bias = inputs = [random(2, 32, 9, 11), random(64, 32, size, size), random(64)]
         residual = random(2, 64, 9, 11) if with_residual else None
-        results = [form(*inputs, residual, geometry) for form in (kernel, plain_conv_relu)]
+        results = [form(x, weight, bias, residual, geometry) for form in (kernel, plain_conv_relu)]
         _compare(results, inputs if residual is None else [*inputs, residual], random)
 
 

@@ -26,7 +26,7 @@ def nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
 
 
 @triton.jit
-def _load(boxes, groups, index, mask):
+def _load(boxes: tl.tensor, groups: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tuple:
     x0 = tl.load(boxes + 4 * index, mask, 0.0)
     y0 = tl.load(boxes + 4 * index + 1, mask, 0.0)
     x1 = tl.load(boxes + 4 * index + 2, mask, 0.0)
@@ -35,7 +35,15 @@ def _load(boxes, groups, index, mask):
 
 
 @triton.jit
-def _clashes(boxes, groups, rows, row_mask, columns, column_mask, threshold):
+def _clashes(
+    boxes: tl.tensor,
+    groups: tl.tensor,
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    columns: tl.tensor,
+    column_mask: tl.tensor,
+    threshold: tl.tensor,
+) -> tl.tensor:
     """Which boxes of `rows` overlap which boxes of `columns` by more than the threshold."""
     ax0, ay0, ax1, ay1, a = _load(boxes, groups, rows[:, None], row_mask[:, None])
     bx0, by0, bx1, by1, b = _load(boxes, groups, columns[None, :], column_mask[None, :])
@@ -47,7 +55,16 @@ def _clashes(boxes, groups, rows, row_mask, columns, column_mask, threshold):
 
 
 @triton.jit(do_not_specialize=["length", "count"])
-def _walk(boxes, groups, real, kept, length, count, threshold, BLOCK: tl.constexpr):
+def _walk(
+    boxes: tl.tensor,
+    groups: tl.tensor,
+    real: tl.tensor,
+    kept: tl.tensor,
+    length: tl.tensor,
+    count: tl.tensor,
+    threshold: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     image = tl.program_id(0).to(tl.int64)
     boxes += image * length * 4
     groups += image * length

@@ -47,7 +47,7 @@ def spread(
 
 
 @triton.jit
-def _span(axis, mask, length, BINS: tl.constexpr):
+def _span(axis: tl.tensor, mask: tl.tensor, length: tl.tensor, BINS: tl.constexpr) -> tuple:
     """Along one axis, the first and last cell that a region can read."""
     start = tl.load(axis, mask, 0.0)
     end = start + BINS * tl.load(axis + 1, mask, 0.0)
@@ -57,7 +57,14 @@ def _span(axis, mask, length, BINS: tl.constexpr):
 
 
 @triton.jit
-def _taps(axis, bin_index, first, length, BLOCK: tl.constexpr, TILE: tl.constexpr):
+def _taps(
+    axis: tl.tensor,
+    bin_index: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """Along one axis, the (BLOCK, TILE) weights of the cells from `first` on in each bin."""
     start, width, samples = tl.load(axis), tl.load(axis + 1), tl.load(axis + 2)
     cell = (first + tl.arange(0, TILE)).to(tl.float32)
@@ -74,9 +81,17 @@ def _taps(axis, bin_index, first, length, BLOCK: tl.constexpr, TILE: tl.constexp
 
 @triton.jit
 def _weights(
-    grid, bin_index, top, left, height, width,
-    SIDE: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+    grid: tl.tensor,
+    bin_index: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    SIDE: tl.constexpr,
+    STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """The (BLOCK, TILE * TILE) weights of a tile's cells in a block of one region's bins."""
     x = _taps(grid, bin_index % SIDE * STEP, left, width, BLOCK, TILE)
     y = _taps(grid + 3, bin_index // SIDE * STEP, top, height, BLOCK, TILE)
@@ -84,7 +99,16 @@ def _weights(
 
 
 @triton.jit
-def _tile(image, top, left, height, width, channel, channels, TILE: tl.constexpr):
+def _tile(
+    image: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    TILE: tl.constexpr,
+) -> tuple:
     """The offsets of a tile's values, and which of them exist."""
     cell = tl.arange(0, TILE * TILE)
     y, x = top + cell // TILE, left + cell % TILE
@@ -93,7 +117,13 @@ def _tile(image, top, left, height, width, channel, channels, TILE: tl.constexpr
 
 
 @triton.jit
-def _bins(region, bin_index, channel, channels, SIDE: tl.constexpr):
+def _bins(
+    region: tl.tensor,
+    bin_index: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    SIDE: tl.constexpr,
+) -> tuple:
     """The offsets of a block of bins' values, and which of them exist."""
     offsets = (region * SIDE * SIDE + bin_index)[:, None] * channels + channel[None, :]
     return offsets, (bin_index < SIDE * SIDE)[:, None] & (channel < channels)[None, :]
@@ -101,10 +131,21 @@ def _bins(region, bin_index, channel, channels, SIDE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["level", "regions", "height", "width"])
 def _pool(
-    cells, bins, grid, levels, level, regions, height, width, channels,
-    SIDE: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+    cells: tl.tensor,
+    bins: tl.tensor,
+    grid: tl.tensor,
+    levels: tl.tensor,
+    level: tl.tensor,
+    regions: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    SIDE: tl.constexpr,
+    STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
     CHANNELS: tl.constexpr,
-):  # fmt: skip
+) -> None:
     region = tl.program_id(0).to(tl.int64)
     if tl.load(levels + region) == level:
         own = grid + 6 * region
@@ -132,10 +173,22 @@ def _pool(
 
 @triton.jit(do_not_specialize=["level", "regions", "height", "width"])
 def _spread(
-    cells, bins, grid, levels, level, regions, height, width, channels,
-    SIDE: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
-    CHANNELS: tl.constexpr, REGIONS: tl.constexpr,
-):  # fmt: skip
+    cells: tl.tensor,
+    bins: tl.tensor,
+    grid: tl.tensor,
+    levels: tl.tensor,
+    level: tl.tensor,
+    regions: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    SIDE: tl.constexpr,
+    STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    REGIONS: tl.constexpr,
+) -> None:
     across = tl.cdiv(width, TILE)
     top, left = tl.program_id(0) // across * TILE, tl.program_id(0) % across * TILE
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)

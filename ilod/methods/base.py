@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from detectron2.config import CfgNode
+from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -40,7 +41,7 @@ class Method(nn.Module):
     def add_config(cls, cfg: CfgNode) -> None:
         """Declare the method's config keys, with their defaults."""
 
-    def initialize(self, student: nn.Module, teacher: nn.Module | None) -> None:
+    def initialize(self, student: GeneralizedRCNN, teacher: GeneralizedRCNN | None) -> None:
         """Called once, after the student has taken the teacher's weights and grown its head."""
 
     def before_train(self, trainer: Any) -> None:

@@ -8,7 +8,8 @@ import math
 
 import torch
 from detectron2.config import CfgNode
-from torch import Tensor, nn
+from detectron2.modeling import GeneralizedRCNN
+from torch import Tensor
 
 from ..losses import completed_cross_entropy, embedding_distillation, weighted_box_distillation
 from ..modeling.batch import PADDING, Targets
@@ -38,7 +39,7 @@ class Completion(FasterILOD):
         self.embedding_weight = self.settings.EMBEDDING_WEIGHT
 
     @torch.no_grad()
-    def initialize(self, student: nn.Module, teacher: nn.Module | None) -> None:
+    def initialize(self, student: GeneralizedRCNN, teacher: GeneralizedRCNN | None) -> None:
         """New classes start as a rare kind of background, so that the old detections stand."""
         old, predictor = student.num_old_classes, student.roi_heads.box_predictor
         scores, boxes = predictor.cls_score, predictor.bbox_pred

@@ -1,6 +1,7 @@
 """MMA, "Modeling Missing Annotations" (Cermelli, Geraci, Fontanel and Caputo, 2022)."""
 
-from torch import Tensor, nn
+from detectron2.modeling import GeneralizedRCNN
+from torch import Tensor
 
 from ..losses import unbiased_cross_entropy, unbiased_roi_distillation
 from ..modeling.step import Step
@@ -17,7 +18,7 @@ class MMA(FasterILOD):
     capturable = True
     compare_regions = staticmethod(unbiased_roi_distillation)
 
-    def initialize(self, student: nn.Module, teacher: nn.Module | None) -> None:
+    def initialize(self, student: GeneralizedRCNN, teacher: GeneralizedRCNN | None) -> None:
         added = student.roi_heads.num_classes - student.num_old_classes
         self.roi_weight *= 1.0 if added <= 2 else 0.5 if added <= 5 else 0.1  # As published.
         self.feature_weight = 0.0

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from detectron2.modeling import FPN, ResNet
+from detectron2.modeling import FPN, Backbone, ResNet
 from torch import Tensor, nn
 
 from .layers import Mode, Plain, layer
@@ -15,7 +15,7 @@ Features = dict[str, Tensor]
 class StagedBackbone:
     """Any backbone other than a ResNet, with or without FPN, has no stages and runs as a module."""
 
-    def __init__(self, module: nn.Module, mode: Mode) -> None:
+    def __init__(self, module: Backbone, mode: Mode) -> None:
         body = module.bottom_up if type(module) is FPN else module
         self.dtype = mode.kernels.dtype
         self.pyramid = _Pyramid(module, mode) if type(module) is FPN else None

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
 from detectron2.modeling.roi_heads import Res5ROIHeads
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels import Pooling
 from .boxes import area
@@ -32,8 +32,8 @@ class Predictions(NamedTuple):
 
 
 class RPNHead:
-    def __init__(self, module: nn.Module, mode: Mode) -> None:
-        self.module: Any = module
+    def __init__(self, module: Any, mode: Mode) -> None:
+        self.module = module
         self.hidden = layer(module.conv, mode) if type(module) is StandardRPNHead else None
         self.whole = Plain(module, mode)
 
@@ -74,12 +74,9 @@ class BoxHead:
         self.is_res5 = isinstance(heads, Res5ROIHeads)
         self.in_features = heads.in_features if self.is_res5 else heads.box_in_features
         self.pooler = Pooler(heads.pooler if self.is_res5 else heads.box_pooler, mode)
-        self.first, *rest = (
-            [layer(block, mode) for block in heads.res5]
-            if self.is_res5
-            else [Plain(heads.box_head, mode)]
-        )
-        self.rest = Chain(rest)
+        modules = list(heads.res5) if self.is_res5 else [heads.box_head]
+        self.first = layer(modules[0], mode)
+        self.rest = Chain([layer(module, mode) for module in modules[1:]])
 
     def __call__(self, features: dict[str, Tensor], boxes: Tensor) -> Predictions:
         x = self.rest(self._begin([features[name] for name in self.in_features], boxes))

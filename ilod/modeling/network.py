@@ -144,9 +144,9 @@ class Outputs:
         usable = (scores > threshold) & regions.valid[..., None] & boxes.isfinite().all(-1)
         boxes = clip(boxes.expand(*scores.shape, 4).flatten(1, 2), self.batch.sizes)
         classes = torch.arange(scores.shape[-1], device=scores.device).expand(scores.shape)
-        candidates = (x.flatten(1) for x in (scores, classes, usable))
+        scores, classes, usable = (x.flatten(1) for x in (scores, classes, usable))
         count = count or predictor.test_topk_per_image
-        return self._suppress(boxes, *candidates, nms_threshold, count)  # type: ignore[call-arg]
+        return self._suppress(boxes, scores, classes, usable, nms_threshold, count)
 
     def _suppress(
         self,

@@ -32,7 +32,7 @@ class Matches(NamedTuple):
 class Sample(NamedTuple):
     """(N, S) each, and (N, S, 4) boxes. Slots that are not valid repeat valid candidates."""
 
-    index: Tensor  # Among the candidates.
+    indices: Tensor  # Among the candidates.
     boxes: Tensor
     valid: Tensor
     positive: Tensor

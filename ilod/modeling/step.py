@@ -5,6 +5,7 @@ Shapes: N images, S sampled regions per image, K classes.
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,8 +70,8 @@ class Step:
 
     def rpn_losses(self) -> dict[str, Tensor]:
         rpn, anchors = self.student.network.rpn, self.samples.anchors
-        logits = torch.cat(self.student.objectness, 1).gather(1, anchors.index)
-        deltas = take(torch.cat(self.student.deltas, 1), anchors.index)
+        logits = torch.cat(self.student.objectness, 1).gather(1, anchors.indices)
+        deltas = take(torch.cat(self.student.deltas, 1), anchors.indices)
         error = F.binary_cross_entropy_with_logits(
             logits, anchors.positive.to(logits.dtype), reduction="none"
         )
@@ -98,7 +99,7 @@ class Step:
         losses = {"loss_cls": self.region_mean(error), "loss_box_reg": self.region_mean(box_error)}
         return _weighted(losses, predictor.loss_weight)
 
-    def _regression(self, deltas: Tensor, sample: Sample, head: torch.nn.Module) -> Tensor:
+    def _regression(self, deltas: Tensor, sample: Sample, head: Any) -> Tensor:
         """The (N, S) smooth L1 errors of the positives, by the settings of an RPN or predictor."""
         wanted = encode(
             sample.boxes, take(self.targets.boxes, sample.target), head.box2box_transform

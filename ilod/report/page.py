@@ -15,7 +15,7 @@ from ..files import write_text
 from .charts import accuracy_charts, loss_charts
 from .runs import Run, read_runs
 from .series import Series, group_runs
-from .tables import as_csv, as_latex, as_markdown, summary
+from .tables import as_csv, as_latex, as_markdown, errors, summary
 from .terminal import cell
 
 __all__ = ["write_report"]
@@ -59,6 +59,7 @@ def _as_page(series: Sequence[Series]) -> str:
         runs=list(runs.values())[::-1],
         summary=summary(series),
         every_step=summary(series, every_step=True),
+        errors=errors(series),
         accuracy_charts=accuracy_charts(series),
         losses=[(one, loss_charts(one)) for one in series],
         embed=_embed,

@@ -33,7 +33,7 @@ def draw_found(
     shown = shown if lost is None else Found.join([shown, lost[lost.image == image]])
     picture = Image.fromarray(read_image(records[image]["file_name"]))
     scale = side / max(picture.size)
-    picture = picture.resize([max(round(n * scale), 1) for n in picture.size])  # type: ignore[arg-type]
+    picture = picture.resize([max(round(n * scale), 1) for n in picture.size])
     dashed = np.arange(len(shown)) >= count
     boxes = shown.boxes * scale
     return draw(

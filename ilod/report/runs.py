@@ -40,6 +40,7 @@ class Step(_Strict):
     AP75: float | None = None
     AP: float | None = None
     forgetting: float | None = None
+    errors: dict[str, dict[str, float]] = {}
 
 
 class Kept(_Strict):

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .series import Series
-from .terminal import cell
+from .series import Series, estimate
+from .terminal import ERROR_KINDS, cell
 
-__all__ = ["Table", "as_csv", "as_latex", "as_markdown", "summary"]
+__all__ = ["Table", "as_csv", "as_latex", "as_markdown", "errors", "summary"]
 
 _SUMMARY = {
     "old": "AP50_old",
@@ -66,6 +66,16 @@ def summary(series: Sequence[Series], every_step: bool = False) -> Table:
         header.insert(1, header.pop(header.index("step")))
     title = f"Mean AP50 (11-point, %) after {'each' if every_step else 'the last'} step"
     return Table(title, header, [[cell(row[key]) for key in header] for row in rows])
+
+
+def errors(series: Sequence[Series]) -> Table:
+    rows = []
+    for one in series:
+        for group in one.steps[-1].errors:
+            seeds = [trial.steps[-1].errors.get(group, {}) for trial in one.trials]
+            shares = (estimate(seed.get(kind) for seed in seeds) for kind in ERROR_KINDS)
+            rows.append([f"{one.name}, {group}", *map(cell, shares)])
+    return Table("Per 100 objects, after the last step", ["classes", *ERROR_KINDS.values()], rows)
 
 
 def _by_class(series: Sequence[Series]) -> Table:

@@ -40,9 +40,7 @@ def load_for_testing(path: str | Path, split: str | None, rename: Mapping[str, s
 def require_classes(wanted: Iterable[str], present: Sequence[str], option: str) -> None:
     keys = set(map(class_key, present))
     if unknown := [name for name in wanted if class_key(name) not in keys]:
-        raise InputError(
-            f"{option}: the data has no class {unknown[0]!r}. It has {', '.join(map(repr, present))}."
-        )
+        raise InputError(f"{option}: the data has no class {unknown[0]!r}. It has {list(present)}.")
 
 
 def box_counts(dataset: Dataset) -> Counter[str]:

@@ -62,10 +62,11 @@ def prepare_lesson(
     dataset = load_labels(data, splits.train)
     require_classes(rename, dataset.class_names, "--rename")
     dataset = renamed(dataset, rename)
+    validation = None
     if val is not None:
         validation = load_for_testing(val, None, rename)
-    else:
-        validation = load_for_testing(data, splits.val, rename) if splits.val else None
+    elif splits.val:
+        validation = load_for_testing(data, splits.val, rename)
     if splits.note and val is None:
         say(f"Holding out pictures for validation, as {splits.note}.")
     dataset = _without(dataset, [*withheld, *(validation.records if validation else ())], data)

@@ -37,7 +37,9 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     recipe = for_increment(load_config(SHIPPED / PRESETS["small"]))
     model = _finish(model.clone(), settings)
     short, rpn, heads = model.INPUT.MIN_SIZE_TEST, model.MODEL.RPN, model.MODEL.ROI_HEADS
-    values = {section: recipe[section] for section in ("SOLVER", "DATALOADER", "ILOD")} | {
+    values: dict[str, Any] = {
+        section: recipe[section] for section in ("SOLVER", "DATALOADER", "ILOD")
+    } | {
         "MODEL.DEVICE": _device(settings),
         "MODEL.BACKBONE.FREEZE_AT": max(model.MODEL.BACKBONE.FREEZE_AT, 2),
         "MODEL.RPN.PRE_NMS_TOPK_TRAIN": min(rpn.PRE_NMS_TOPK_TRAIN, 6000),

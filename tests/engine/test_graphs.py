@@ -91,7 +91,15 @@ def train(tmp_path, kind, values, use_graphs, make_optimizer=solver.build_optimi
 
 @pytest.mark.parametrize(
     ("kind", "method"),
-    [("c4", "faster_ilod"), ("fpn", "faster_ilod"), ("fpn", "finetune"), ("c4", "ilod")],
+    [
+        ("c4", "faster_ilod"),
+        ("fpn", "faster_ilod"),
+        ("fpn", "finetune"),
+        ("c4", "ilod"),
+        ("c4", "mma"),
+        ("c4", "completion"),
+        ("fpn", "completion"),
+    ],
 )
 def test_replayed_training_equals_eager_training(tmp_path, kind, method):
     *found, replayer = train(tmp_path, kind, {"ILOD.METHOD": method}, True)

@@ -63,11 +63,11 @@ def replay_samples(monkeypatch, samples, proposal_counts, slots):
     """Make Detectron2 draw our samples. It still labels them itself, and we check the labels."""
 
     def replay(drawn, renumber):
-        images = iter(range(len(drawn.index)))
+        images = iter(range(len(drawn.indices)))
 
         def subsample(labels, count, fraction, background):
             i = next(images)
-            index = renumber(i, drawn.index[i])
+            index = renumber(i, drawn.indices[i])
             positive = index[drawn.positive[i]]
             negative = index[drawn.valid[i] & ~drawn.positive[i]]
             foreground = (labels != background) & (labels != -1)
@@ -148,7 +148,7 @@ class Syncs(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("fast", [True, False])
-@pytest.mark.parametrize("method", ["finetune", "ilod", "faster_ilod"])
+@pytest.mark.parametrize("method", ["finetune", "ilod", "faster_ilod", "mma", "completion"])
 @pytest.mark.parametrize("kind", ["c4", "fpn"])
 def test_a_step_never_waits_for_the_device(tmp_path, kind, method, fast):
     values = {"ILOD.METHOD": method, "ILOD.FAST_KERNELS": fast}
