@@ -25,6 +25,7 @@ setup(
         "matplotlib>=3.8,<4",
         "numpy>=1.26,<3",
         "pillow>=10.1,<14",
+        "pycocotools>=2.0.7,<3",
         "pydantic>=2.5,<3",
         "pyyaml>=6,<7",
         "rich>=13,<16",

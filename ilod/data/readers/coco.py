@@ -110,7 +110,9 @@ class _File:
             corners = self._corners(entry, label, collector)
             area = number(entry.get("area"))
             area = area if area is not None and area > 0 else None
-            boxes[image].append(Box(label, index[category], corners, difficult, crowd, area))
+            shapes = entry.get("segmentation"), _pixel_centres(entry.get("keypoints"))
+            box = Box(label, index[category], corners, difficult, crowd, area, *shapes)
+            boxes[image].append(box)
 
         places = self._places()
         written: dict[str, str] = {}
@@ -203,6 +205,16 @@ class _File:
         # For annotations/train/x.json, whose pictures are in images/train/.
         mirrored = folders.counterparts(beside, LABEL_FOLDERS, PICTURE_FOLDERS)
         return list(dict.fromkeys([*own, *tops, beside, *mirrored]))
+
+
+def _pixel_centres(keypoints: Any) -> Any:
+    """COCO's keypoints are pixel indices, and Detectron2's are coordinates."""
+    if not isinstance(keypoints, list):
+        return keypoints
+    return [
+        value + 0.5 if i % 3 < 2 and isinstance(value, int | float) else value
+        for i, value in enumerate(keypoints)
+    ]
 
 
 def _id(value: object) -> str:

@@ -1,9 +1,10 @@
 """The checks and repairs that all formats share."""
 
 import unicodedata
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import InputError
+from . import shapes
 from .dataset import Problem, Record, class_key
 from .images import image_size
 
@@ -20,6 +21,8 @@ class Box(NamedTuple):
     difficult: int = 0
     iscrowd: int = 0
     area: float | None = None  # Of the object's mask, by which COCO's metrics group objects.
+    segmentation: Any = None  # Both in pixels, and as yet unchecked.
+    keypoints: Any = None
 
 
 class Collector:
@@ -118,7 +121,7 @@ class Collector:
             }
             if box.area is not None:
                 annotation["area"] = box.area
-            annotations.append(annotation)
+            annotations.append(annotation | self._shapes(file, box, *size))
         self.records.append(
             {
                 "file_name": picture,
@@ -128,6 +131,21 @@ class Collector:
                 "annotations": annotations,
             }
         )
+
+    def _shapes(self, file: str, box: Box, width: int, height: int) -> dict[str, Any]:
+        """The mask and the keypoints, where they are usable. The box is kept either way."""
+        found: dict[str, Any] = {}
+        if box.segmentation not in (None, [], [[]], {}):
+            try:
+                found["segmentation"] = shapes.segmentation(box.segmentation, width, height)
+            except ValueError as error:
+                self.note(file, "mask skipped", f"{box.label}: {error}")
+        if box.keypoints:
+            try:
+                found["keypoints"] = shapes.keypoints(box.keypoints)
+            except ValueError as error:
+                self.note(file, "keypoints skipped", f"{box.label}: {error}")
+        return found
 
     def _repair(self, file: str, box: Box, width: int, height: int) -> list[float] | None:
         x0, y0, x1, y1 = box.corners

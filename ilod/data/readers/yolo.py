@@ -64,7 +64,7 @@ def from_config(file: str, folders: Folders) -> Layout:
         if found:
             bases.insert(1 if moved else 0, found)
     config = _Config(file, _names(file, settings, folders), bases, folders)
-    config.keypoints = "kpt_shape" in settings
+    config.keypoints = _keypoint_columns(file, settings.get("kpt_shape"))
 
     parts = {}
     for key, value in written.items():
@@ -99,6 +99,26 @@ def _parse(file: str) -> dict[str, Any]:
     return settings
 
 
+def _keypoint_columns(file: str, shape: Any) -> int:
+    if shape is None:
+        return 0
+    if not (isinstance(shape, list) and shape[1:] in (["2"], ["3"])):
+        raise InputError(f"{file}: kpt_shape must be [keypoints, 2] or [keypoints, 3].")
+    return int(shape[1])
+
+
+def _keypoints(values: list[float], columns: int, width: int, height: int) -> list[float]:
+    """In pixels. Without a visibility, a keypoint is unlabelled if it is at 0, 0 or below."""
+    if len(values) % columns:
+        return [float("nan")]  # Not whole keypoints, which the collector reports.
+    points = (values[i : i + columns] for i in range(0, len(values), columns))
+    return [
+        value
+        for x, y, *seen in points
+        for value in (x * width, y * height, seen[0] if seen else 2 * (max(x, y) > 0))
+    ]
+
+
 def _read_names(file: str) -> dict[int, str]:
     lines = read_lines(file)
     if lines and lines[-1][0] != len(lines):
@@ -130,7 +150,7 @@ class _Config:
     names: dict[int, str]
     bases: list[str]  # The folders that its paths may start from.
     folders: Folders
-    keypoints: bool = False
+    keypoints: int = 0  # The numbers that a keypoint takes in a row; 0 without keypoints.
     absent: list[str] = field(default_factory=list)
 
 
@@ -236,6 +256,9 @@ class _Split:
                 raise InputError(f"{where} has a coordinate that is not a finite number: {line}")
             if len(values) == 5 and not self.config.keypoints:
                 collector.note(file, "extra column ignored", f"line {n} ends in {fields[-1]}")
+            polygons = keypoints = None
+            if self.config.keypoints:
+                keypoints = _keypoints(values[4:], self.config.keypoints, width, height)
             if len(values) == 5 or self.config.keypoints:
                 values = values[:4]
             if len(values) < 4 or len(values) % 2:
@@ -248,6 +271,8 @@ class _Split:
                 x0, y0, x1, y1 = x - w / 2, y - h / 2, x + w / 2, y + h / 2
             else:
                 x0, y0, x1, y1 = min(xs), min(ys), max(xs), max(ys)
+                polygons = [[value * size[i % 2] for i, value in enumerate(values)]]
             corners = x0 * width, y0 * height, x1 * width, y1 * height
-            boxes.append(Box(f"line {n}", index[int(key)], corners))
+            box = Box(f"line {n}", index[int(key)], corners)
+            boxes.append(box._replace(segmentation=polygons, keypoints=keypoints))
         return boxes
