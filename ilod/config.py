@@ -28,8 +28,17 @@ def add_ilod_config(cfg: CfgNode) -> None:
     protocol.INCREMENTS = []  # Classes added by each step, as [15, 5]; none for a plain training.
     protocol.CLASSES = []  # The class order; by default all of the data set's, alphabetically.
     protocol.DATASET = "voc_2007"  # A built-in name, or a path as `load_dataset` takes it.
-    protocol.TRAIN_SPLIT = "trainval"
+    protocol.TRAIN_SPLIT = "trainval"  # "a+b" joins two splits.
     protocol.TEST_SPLIT = "test"
+    protocol.ORDER = "alphabetical"  # Without CLASSES. "id" follows the data's category ids.
+    protocol.AP_RULE = "voc"  # VOC 2007's 11-point AP, or "coco".
+
+    # For a Fast R-CNN, where DATASETS.PROPOSAL_FILES_TRAIN and _TEST name no files: EdgeBoxes.
+    proposals = ilod.PROPOSALS = CfgNode()
+    proposals.EDGE_MODEL = ""  # OpenCV's structured-edge model; without it, gradient edges.
+    proposals.COUNT = 2000  # Per picture, at most.
+    proposals.CACHE_DIR = "output/proposals"
+    proposals.THREADS = 0  # 0 takes every core.
 
     # SOLVER describes the base step and `joint`. The steps that add classes differ in these.
     increment = ilod.INCREMENT = CfgNode()
@@ -45,6 +54,7 @@ def add_ilod_config(cfg: CfgNode) -> None:
     distill.RPN_THRESHOLD = 0.1  # RPN deltas are distilled where the teacher leads by this logit.
     distill.ROI_CANDIDATES = 128  # Of the teacher's this many best proposals ...
     distill.ROI_SAMPLES = 64  # ... this many are drawn, per image.
+    distill.SHAPE_WEIGHT = 10.0  # Of the term on the mask and keypoint heads.
     distill.EMBEDDING_WEIGHT = 4.0  # Of `completion`'s term on the box head's embedding.
 
     solver = ilod.SOLVER = CfgNode()

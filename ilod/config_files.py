@@ -4,6 +4,7 @@ import ast
 import importlib
 import importlib.util
 import io
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from detectron2.config import CfgNode, get_cfg
 from .config import add_ilod_config
 from .devices import default_device
 from .errors import InputError
+from .modeling.support import require_two_stage
 from .settings import flatten, lookup
 
 __all__ = [
@@ -77,7 +79,11 @@ class _PlainYaml(CfgNode):
     @classmethod
     def _open_cfg(cls, filename: str) -> io.BytesIO:
         # Older Detectron2 tagged the tuples that it dumped. As lists they mean the same.
-        return io.BytesIO(Path(filename).read_bytes().replace(b"!!python/tuple", b""))
+        text = Path(filename).read_bytes().replace(b"!!python/tuple", b"")
+        # Early, since RetinaNet's config has Python code in it, which would hide the real cause.
+        for architecture in re.findall(rb"(?m)^ +META_ARCHITECTURE:\W*(\w+)", text):
+            require_two_stage(architecture.decode())
+        return io.BytesIO(text)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -94,6 +100,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}.") from error
     except RecursionError as error:

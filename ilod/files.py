@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-__all__ = ["digest", "replacing", "write_json", "write_text"]
+__all__ = ["digest", "fingerprint", "replacing", "write_json", "write_text"]
+
+_HEAD_BYTES = 16384
 
 
 @contextmanager
@@ -35,3 +37,9 @@ def write_json(path: Path, value: Any) -> None:
 def digest(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(path: str | Path) -> tuple[bytes, int]:
+    """A file's start and length, which are enough to tell two pictures apart."""
+    with open(path, "rb") as file:
+        return file.read(_HEAD_BYTES), file.seek(0, 2)

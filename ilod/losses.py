@@ -10,12 +10,15 @@ Where a paper's text is loose, the formulas are those of the authors' released c
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 __all__ = [
     "completed_cross_entropy",
     "embedding_distillation",
     "feature_distillation",
+    "keypoint_distillation",
+    "mask_distillation",
     "roi_distillation",
     "rpn_distillation",
     "unbiased_cross_entropy",
@@ -132,6 +135,19 @@ def embedding_distillation(teacher: Tensor, student: Tensor) -> Tensor:
     """Per region: the squared gap of two (..., D) embeddings, over the teacher's squared norm."""
     norm = _precise(teacher.detach()).square().sum(-1).clamp(min=1e-3)
     return _gap(teacher, student, None).square().sum(-1) / norm
+
+
+def mask_distillation(teacher: Tensor, student: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The KL divergence of the old classes' pixels, for (N, R, O or K, M, M) logits."""
+    teacher, student = _precise(teacher.detach()), _precise(student[:, :, : teacher.shape[2]])
+    divergence = F.softplus(student) - F.softplus(teacher) + teacher.sigmoid() * (teacher - student)
+    return _image_means(divergence.mean((2, 3, 4)), mask).mean()
+
+
+def keypoint_distillation(teacher: Tensor, student: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The KL divergence of each keypoint's place, for (N, R, J, M, M) logits."""
+    old, new = (_precise(x).flatten(3).log_softmax(-1) for x in (teacher.detach(), student))
+    return _image_means((old.exp() * (old - new)).sum(-1).mean(-1), mask).mean()
 
 
 def _with_box_error(error: Tensor, teacher: Tensor, student: Tensor, mask: Tensor | None) -> Tensor:

@@ -15,7 +15,7 @@ from .errors import InputError
 from .kernels import select_dtype, select_kernels
 from .methods import Finetune, Method, get_method
 from .model_folder import require_compatible
-from .modeling.batch import Batch, Canvases, collate
+from .modeling.batch import Batch, Canvases, Layout, collate
 from .modeling.runtime import Runtime
 from .modeling.sampling import Samples
 from .modeling.support import require_supported
@@ -118,11 +118,19 @@ class IncrementalRCNN(GeneralizedRCNN):
     def collate(self, inputs: list[dict]) -> Batch:
         if self.training and not all("instances" in item for item in inputs):
             raise InputError('In training, the dict of every picture needs "instances".')
-        if not self.training:
-            inputs = [{"image": item["image"]} for item in inputs]
-        canvases = self.canvases[self.training] if self.device.type == "cuda" else None
-        divisibility = self.backbone.size_divisibility
-        return collate(inputs, self.device, self.roi_heads.num_classes, divisibility, canvases)
+        heads, training = self.roi_heads, self.training
+        if not training:
+            inputs = [{key: x[key] for key in ("image", "proposals") if key in x} for x in inputs]
+        has_keypoints = training and getattr(heads, "keypoint_on", False)
+        layout = Layout(
+            heads.num_classes,
+            self.backbone.size_divisibility,
+            self.canvases[training] if self.device.type == "cuda" else None,
+            masks=training and heads.mask_on,
+            keypoints=heads.keypoint_head.num_keypoints if has_keypoints else 0,
+            proposals=self.proposal_generator is None,
+        )
+        return collate(inputs, self.device, layout)
 
     def losses(self, batch: Batch, samples: Samples | None = None) -> dict[str, Tensor]:
         """The training step's forward pass. `samples` stand in for the random draw."""
@@ -143,20 +151,26 @@ class IncrementalRCNN(GeneralizedRCNN):
         if detected_instances is not None:
             return super().inference(batched_inputs, detected_instances, do_postprocess)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            found, proposals = self.runtime().detect(self.collate(batched_inputs))
+            found, proposals, features = self.runtime().detect(self.collate(batched_inputs))
         sizes = [tuple(item["image"].shape[1:]) for item in batched_inputs]
         results = []
         for size, boxes, scores, classes in zip(sizes, *(x.cpu() for x in found), strict=True):
             real = classes >= 0
             fields = {"scores": scores[real], "pred_classes": classes[real]}
             results.append(Instances(size, pred_boxes=Boxes(boxes[real]), **fields))
+        if self.runtime().student.shape_heads:  # The stock heads, on as many boxes as were found.
+            features = {name: x.float().contiguous() for name, x in features.items()}
+            with torch.no_grad():
+                results = [x.to(self.device) for x in results]
+                results = self.roi_heads.forward_with_given_boxes(features, results)
         if not do_postprocess:
-            return results
+            return [x.to("cpu") for x in results]
         results = self._postprocess(results, batched_inputs, sizes)
         for result, size, boxes, valid in zip(
             results, sizes, *(x.cpu() for x in proposals), strict=True
         ):
             scale = torch.tensor(result["instances"].image_size) / torch.tensor(size)
+            result["instances"] = result["instances"].to("cpu")
             result["proposal_boxes"] = boxes[valid] * scale.flip(0).repeat(2)
         return results
 
@@ -188,7 +202,9 @@ class IncrementalRCNN(GeneralizedRCNN):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         # Detectron2's checkpointer drops tensors of the wrong shape and only warns.
-        is_detector = any(key.startswith("proposal_generator.") for key in state_dict)
+        is_detector = any(
+            key.startswith(("proposal_generator.", "roi_heads.box_head.")) for key in state_dict
+        )
         if is_detector and not self.num_old_classes and count_classes(dict(state_dict)) is None:
             raise InputError(
                 "The checkpoint has another number of classes than the model. To add classes to "

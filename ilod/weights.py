@@ -1,6 +1,5 @@
 """Reading weights, and loading them strictly: what does not fit the model is an error."""
 
-import pickle
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +12,7 @@ from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
 from .errors import InputError
+from .pickles import read_pickle
 
 __all__ = ["count_classes", "grow_head", "load_backbone", "load_strictly", "read_checkpoint"]
 
@@ -20,7 +20,9 @@ State = dict[str, Tensor]
 
 _HUB_NAME = re.compile(r"timm/[\w.-]+")
 _CLASSIFIER = re.compile(r"roi_heads\.box_predictor\.(\d+\.)?cls_score\.(weight|bias)")
-_PER_CLASS = re.compile(r"roi_heads\.box_predictor\.bbox_pred\.(weight|bias)")
+_PER_CLASS = re.compile(
+    r"roi_heads\.(box_predictor\.bbox_pred|mask_head\.predictor)\.(weight|bias)"
+)
 # Old checkpoints hold these, which now come from the config.
 _SETTINGS = re.compile(r"pixel_(mean|std)|.*anchor_generator\.cell_anchors.*")
 _IMAGENET_HEAD = re.compile(r"(fc|fc1000|pred|linear|stem\.fc)\..*|.*num_batches_tracked")
@@ -45,8 +47,7 @@ def read_checkpoint(name: str) -> dict[str, Any]:
 
             content: Any = load_file(path)
         elif path.suffix == ".pkl":
-            with path.open("rb") as file:
-                content = _ArrayUnpickler(file, encoding="latin1").load()
+            content = read_pickle(path)
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
         if "model" not in content:
@@ -83,20 +84,6 @@ def _download(name: str) -> Path:
     return Path(cached if isinstance(cached, str) else hf_hub_download(name, "model.safetensors"))
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """Reads the model zoo's dicts of NumPy arrays, and nothing else."""
-
-    ALLOWED = re.compile(
-        r"collections OrderedDict|_codecs encode|numpy (ndarray|dtype)"
-        r"|numpy\._?core\.(multiarray (_reconstruct|scalar)|numeric _frombuffer)"
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if not self.ALLOWED.fullmatch(f"{module} {name}"):
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-        return super().find_class(module, name)
-
-
 def count_classes(state: State) -> int | None:
     """The number of classes of a detector's weights; None for those of a backbone."""
     return next(
@@ -106,13 +93,13 @@ def count_classes(state: State) -> int | None:
 
 def grow_head(old: State, fresh: State) -> State:
     """`old` with the further classes of `fresh`: old rows stay, and background moves to the end."""
-    grown = dict(old)
+    grown, known, total = dict(old), count_classes(old) or 0, count_classes(fresh) or 0
     for key, rows in old.items():
         wanted = fresh.get(key, rows).cpu()
         if len(wanted.shape) and len(wanted) > len(rows) and wanted.shape[1:] == rows.shape[1:]:
             if _CLASSIFIER.fullmatch(key):
                 grown[key] = torch.cat([rows[:-1], wanted[len(rows) - 1 : -1], rows[-1:]])
-            elif _PER_CLASS.fullmatch(key) and len(rows) == 4 * (count_classes(old) or 0):
+            elif _PER_CLASS.fullmatch(key) and len(rows) * total == len(wanted) * known:
                 grown[key] = torch.cat([rows, wanted[len(rows) :]])
     return grown
 

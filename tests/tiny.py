@@ -1,9 +1,14 @@
-"""Detectors and batches small enough for a step to take a few milliseconds."""
+"""Detectors and batches small enough for a step to take a few milliseconds, and probes."""
+
+import traceback
 
 import torch
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import GeneralizedRCNN, build_model
+from detectron2.modeling.proposal_generator import rpn as stock_rpn
+from detectron2.modeling.roi_heads import roi_heads as stock_heads
 from detectron2.structures import Boxes, Instances
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ilod.config_files import SHIPPED, load_config
 from ilod.settings import changed
@@ -57,7 +62,7 @@ def stock(cfg, seed=0):
     model = GeneralizedRCNN(cfg)
     with torch.no_grad():
         for module in model.modules():
-            if isinstance(module, FrozenBatchNorm2d):
+            if isinstance(module, FrozenBatchNorm2d | torch.nn.BatchNorm2d):
                 module.weight.uniform_(0.4, 0.9)
                 module.bias.normal_(0, 0.1)
                 module.running_mean.normal_(0, 0.1)
@@ -122,3 +127,56 @@ def same_state(first, second):
 
 def snapshot(model):
     return {key: value.clone() for key, value in model.state_dict().items()}
+
+
+def replay_samples(monkeypatch, samples, proposal_counts, slots):
+    """Make Detectron2 draw our samples. It still labels them itself, and we check the labels."""
+
+    def replay(drawn, renumber):
+        images = iter(range(len(drawn.indices)))
+
+        def subsample(labels, count, fraction, background):
+            i = next(images)
+            index = renumber(i, drawn.indices[i])
+            positive = index[drawn.positive[i]]
+            negative = index[drawn.valid[i] & ~drawn.positive[i]]
+            foreground = (labels != background) & (labels != -1)
+            assert foreground[positive].all()
+            assert (labels[negative] == background).all()
+            assert len(positive) == min(int(count * fraction), foreground.sum())
+            assert len(negative) == min(count - len(positive), (labels == background).sum())
+            return positive, negative
+
+        return subsample
+
+    def without_padding(image, index):  # Labelled boxes follow the proposals.
+        return torch.where(index >= slots, index - slots + proposal_counts[image], index)
+
+    monkeypatch.setattr(stock_rpn, "subsample_labels", replay(samples.anchors, lambda _, x: x))
+    monkeypatch.setattr(stock_heads, "subsample_labels", replay(samples.regions, without_padding))
+
+
+class Syncs(TorchDispatchMode):
+    """Lists the operators that a GPU's host would wait for, outside NMS."""
+
+    WAITING = frozenset(
+        {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero", "bincount"}
+        | {"_unique2", "unique_dim", "unique_consecutive", "repeat_interleave", "lift_fresh"}
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.found, self.total = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        masked = name.startswith("index") and any(
+            isinstance(x, torch.Tensor) and x.dtype == torch.bool
+            for x in (args[1] if isinstance(args[1], list) else ())
+        )
+        self.total += 1
+        if name in self.WAITING or masked:
+            frames = traceback.extract_stack()
+            if not any(frame.name in ("plain_nms", "collate") for frame in frames):
+                self.found.append(f"{name} at {frames[-2].filename}:{frames[-2].lineno}")
+        return func(*args, **(kwargs or {}))

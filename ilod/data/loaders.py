@@ -10,11 +10,12 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, build_detection_train_loader
 from detectron2.data.samplers import InferenceSampler, TrainingSampler
-from detectron2.structures import Boxes, BoxMode, Instances
+from detectron2.structures import Boxes, BoxMode, Instances, Keypoints
 from detectron2.utils import comm
 from torch import Tensor
 
 from ..errors import InputError
+from .masks import box_mask
 from .pictures import PictureStore, resize, resized_shape
 from .protocol import is_ordinary
 from .readers.dataset import Record
@@ -59,7 +60,8 @@ def xyxy(annotations: Sequence[dict]) -> np.ndarray:
 
 def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
     """Ours, or Detectron2's where the config asks for something that only that one does."""
-    if cfg.INPUT.CROP.ENABLED or cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler":
+    other_sampler = cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler"
+    if cfg.INPUT.CROP.ENABLED or other_sampler or cfg.DATASETS.PROPOSAL_FILES_TRAIN:
         return build_detection_train_loader(cfg)
     records = registered_records(cfg.DATASETS.TRAIN)
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
@@ -85,10 +87,36 @@ def _store(
     )
 
 
-def _item(record: Record, picture: Tensor) -> dict:
-    return {key: value for key, value in record.items() if key != "annotations"} | {
-        "image": picture
-    }
+class _View:
+    """A record's picture at another size, and perhaps flipped along x (`axis` 0) or y (1)."""
+
+    def __init__(self, record: Record, shape: tuple[int, int], axis: int | None = None) -> None:
+        self.record, self.shape, self.axis = record, shape, axis
+        self.extent = np.array(shape[::-1])
+        self.scale = self.extent / (record["width"], record["height"])
+
+    def flip(self, maps: Tensor) -> Tensor:
+        return maps if self.axis is None else maps.flip(-1 - self.axis)
+
+    def boxes(self, boxes: np.ndarray) -> Tensor:
+        corners = boxes.reshape(-1, 2, 2) * self.scale
+        if self.axis is not None:
+            corners[..., self.axis] = self.extent[self.axis] - corners[..., self.axis]
+        return torch.from_numpy(np.sort(corners, 1).clip(0, self.extent).reshape(-1, 4)).float()
+
+    def item(self, picture: Tensor, proposals: int) -> dict:
+        """The dict for a model, less the labels, with so many of any precomputed proposals."""
+        record = self.record
+        item = {k: v for k, v in record.items() if not k.startswith(("annotations", "proposal_"))}
+        if proposals and "proposal_boxes" in record:
+            given = np.asarray(record["proposal_boxes"], dtype=np.float64).reshape(-1, 4)
+            boxes = Boxes(
+                self.boxes(BoxMode.convert(given, record["proposal_bbox_mode"], BoxMode.XYXY_ABS))
+            )
+            item["proposals"] = Instances(
+                self.shape, proposal_boxes=boxes[boxes.nonempty()][:proposals]
+            )
+        return item | {"image": self.flip(resize(picture, self.shape))}
 
 
 class TrainLoader:
@@ -99,6 +127,16 @@ class TrainLoader:
 
     def __init__(self, cfg: CfgNode, records: Sequence[Record]) -> None:
         self.input, self.start = cfg.INPUT, 0
+        self.proposals = cfg.MODEL.LOAD_PROPOSALS * cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TRAIN
+        self.masks = cfg.MODEL.MASK_ON
+        self.keypoints = cfg.MODEL.KEYPOINT_ON * cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS
+        for record in records if self.keypoints else ():
+            counts = {len(box.get("keypoints") or ()) / 3 for box in record.get("annotations", ())}
+            if other := counts - {0, self.keypoints}:
+                raise InputError(
+                    f"{record['file_name']} has an object with {other.pop():g} keypoints, "
+                    f"but the model has {self.keypoints}."
+                )
         self.size, rest = divmod(cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size())
         if rest or self.size < 1:
             raise InputError("SOLVER.IMS_PER_BATCH must be a multiple of the number of processes.")
@@ -128,29 +166,32 @@ class TrainLoader:
             short = random.integers(self.sides[0], self.sides[-1] + 1)
         else:
             short = random.choice(self.sides)
-        original = record["height"], record["width"]
-        shape = resized_shape(*original, int(short), self.input.MAX_SIZE_TRAIN)
-        picture, extent = resize(picture, shape), np.array(shape[::-1])
-
+        shape = resized_shape(
+            record["height"], record["width"], int(short), self.input.MAX_SIZE_TRAIN
+        )
         annotations = record.get("annotations", ())
-        corners = xyxy(annotations).reshape(-1, 2, 2) * extent / original[::-1]
-        if self.input.RANDOM_FLIP != "none" and random.random() < 0.5:
-            axis = int(self.input.RANDOM_FLIP == "vertical")
-            picture = picture.flip(2 - axis)
-            corners[..., axis] = extent[axis] - corners[..., axis]
-        corners = np.sort(corners, axis=1).clip(0, extent).astype(np.float32)
-        visible = (corners[:, 1] - corners[:, 0] > 1e-5).all(1)
-        ordinary = np.array(list(map(is_ordinary, annotations)), dtype=bool)
-        classes = np.array([box["category_id"] for box in annotations], dtype=np.int64)
-        boxes, labelled = corners.reshape(-1, 4), visible & ordinary
-        return _item(record, picture) | {
-            "instances": Instances(
-                shape,
-                gt_boxes=Boxes(torch.from_numpy(boxes[labelled])),
-                gt_classes=torch.from_numpy(classes[labelled]),
-            ),
-            "crowd_boxes": torch.from_numpy(boxes[visible & ~ordinary]),
-        }
+        # A mirrored left hand is a right hand, and a data set need not say which points pair up.
+        posed = self.keypoints and any(box.get("keypoints") for box in annotations)
+        flips = self.input.RANDOM_FLIP != "none" and random.random() < 0.5 and not posed
+        view = _View(record, shape, int(self.input.RANDOM_FLIP == "vertical") if flips else None)
+
+        original = xyxy(annotations)
+        boxes = view.boxes(original)
+        visible = (boxes[:, 2:] - boxes[:, :2] > 1e-5).all(1).tolist()
+        rows = [i for i, box in enumerate(annotations) if visible[i] and is_ordinary(box)]
+        crowds = [i for i, box in enumerate(annotations) if visible[i] and not is_ordinary(box)]
+        classes = torch.tensor([annotations[i]["category_id"] for i in rows], dtype=torch.int64)
+        item = view.item(picture, self.proposals) | {"crowd_boxes": boxes[crowds]}
+        item["instances"] = Instances(shape, gt_boxes=Boxes(boxes[rows]), gt_classes=classes)
+        if self.masks and rows:
+            masks = [box_mask(annotations[i], original[i]) for i in rows]
+            item["box_masks"] = view.flip(torch.stack(masks))
+        if posed:
+            absent = [0] * 3 * self.keypoints
+            points = torch.tensor([annotations[i].get("keypoints") or absent for i in rows]).float()
+            scale = torch.tensor([*view.scale, 1], dtype=torch.float32)
+            item["instances"].gt_keypoints = Keypoints(points.view(-1, self.keypoints, 3) * scale)
+        return item
 
 
 def detection_batches(cfg: CfgNode, shapes: Mapping[int, tuple[int, int]]) -> list[list[int]]:
@@ -176,6 +217,7 @@ class DetectionLoader:
     def __init__(self, cfg: CfgNode, records: Sequence[Record]) -> None:
         self.sizes = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self.store = _store(cfg, records, self.sizes)
+        self.proposals = cfg.MODEL.LOAD_PROPOSALS * cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
         own = InferenceSampler(len(records))
         self.batches = detection_batches(cfg, {i: self._shape(records[i]) for i in own})
 
@@ -187,4 +229,4 @@ class DetectionLoader:
 
     def __iter__(self) -> Iterator[list[dict]]:
         for batch in self.store.stream(self.batches):
-            yield [_item(record, resize(picture, self._shape(record))) for record, picture in batch]
+            yield [_View(x, self._shape(x)).item(picture, self.proposals) for x, picture in batch]

@@ -13,7 +13,9 @@ __all__ = ["IOU_THRESHOLDS", "average_precision", "first_claims"]
 IOU_THRESHOLDS = np.arange(50, 100, 5) / 100
 
 
-def average_precision(found: Found, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
+def average_precision(
+    found: Found, truth: Truth, by_mask: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """One class's 11-point and all-point AP at each of IOU_THRESHOLDS, in percent.
 
     Both are NaN if it has no object to find.
@@ -23,7 +25,7 @@ def average_precision(found: Found, truth: Truth) -> tuple[np.ndarray, np.ndarra
     if total == 0:
         return np.full(len(IOU_THRESHOLDS), np.nan), np.full(len(IOU_THRESHOLDS), np.nan)
     found = found[np.argsort(-found.scores.astype(np.float64).round(3))]
-    iou, nearest = best_overlap(found, objects)
+    iou, nearest = best_overlap(found, objects, by_mask=by_mask)
     in_crowd = best_overlap(found, truth[truth.crowd], of_own_area=True)[0] > 0.5
 
     eleven_point, all_point = [], []

@@ -77,6 +77,7 @@ class IncrementalEvaluator(DatasetEvaluator):
                 ap = list(by_metric[metric].values())
                 means[f"{metric}_old"] = mean(ap[: self.num_old])
                 means[f"{metric}_new"] = mean(ap[self.num_old :])
+        means |= self._mask_means()
         old = len(self.class_names) if self.num_old is None else self.num_old
         errors = error_breakdown(self.found, self.truth, np.any(unproposed, 0), old)
         return (
@@ -84,6 +85,21 @@ class IncrementalEvaluator(DatasetEvaluator):
             | {f"class_{metric}": by_class for metric, by_class in by_metric.items()}
             | {f"errors_{group}": shares for group, shares in errors.items()}
         )
+
+    def _mask_means(self) -> dict[str, float]:
+        """If the model gives masks, their AP over the classes whose objects have some."""
+        if not any(self.found.masks):
+            return {}
+        truth, found = Truth.of(self.records, masks=True), self.found
+        truth.difficult |= ~truth.masks.astype(bool) & ~truth.crowd
+        by_class = [
+            average_precision(found[found.classes == i], truth[truth.classes == i], by_mask=True)[0]
+            for i in range(len(self.class_names))
+        ]
+        return {
+            "mask_AP50": mean(x[0] for x in by_class),
+            "mask_AP": mean(x.mean() for x in by_class),
+        }
 
 
 def _key(record: dict) -> Any:

@@ -38,13 +38,21 @@ class Comparison:
         )
 
     def retention(self, old_classes: Sequence[str], pictures: int) -> dict[str, Any]:
-        """Percentages kept, with the number of detections that each rests on."""
+        """Percentages kept, with the number of detections that each rests on.
+
+        For a model with masks, "mask_iou" compares the old and new masks of those that are kept.
+        """
         by_class = {
             name: _share(self.kept[self.counted.classes == index])
             for index, name in enumerate(old_classes)
         }
         unseen = [name for name, share in by_class.items() if not share["detections"]]
-        return _share(self.kept) | {"pictures": pictures, "per_class": by_class, "unseen": unseen}
+        found = _share(self.kept) | {"pictures": pictures, "per_class": by_class, "unseen": unseen}
+        if any((kept := self.counted[self.kept]).masks):
+            remaining = self.after[self.after.scores >= STILL_FOUND]
+            overlap, _ = best_overlap(kept, remaining, same_class=True, by_mask=True)
+            found["mask_iou"] = float(overlap.mean())
+        return found
 
     def worst(self, count: int) -> list[int]:
         """The pictures that lost the most, by the scores of what they lost."""

@@ -4,13 +4,14 @@ Boxes are x0, y0, x1, y1 in 0-based pixels.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from ..data.loaders import xyxy
+from ..data.masks import encode_mask, mask_iou, to_run_lengths
 from ..data.readers.dataset import Record
 from ..files import replacing
 
@@ -22,12 +23,17 @@ class Rows:
     image: np.ndarray  # The index of the picture; ascending, unless a caller has sorted the rows.
     classes: np.ndarray
     boxes: np.ndarray
+    masks: np.ndarray = field(default=None, kw_only=True)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.masks is None:  # Otherwise COCO run lengths, or None for a box that has none.
+            self.masks = np.full(len(self), None)
 
     def __len__(self) -> int:
         return len(self.image)
 
     def __getitem__(self, rows: Any) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
 
 @dataclass
@@ -39,20 +45,23 @@ class Found(Rows):
         """One picture's `Instances`. Copied, so as not to pin the memory they were cut from."""
         found = instances.to("cpu")
         columns = found.pred_classes, found.pred_boxes.tensor.float(), found.scores.double()
-        return cls(np.full(len(found), image), *(x.numpy().copy() for x in columns))
+        rows = cls(np.full(len(found), image), *(x.numpy().copy() for x in columns))
+        if found.has("pred_masks"):
+            rows.masks[:] = [encode_mask(mask) for mask in found.pred_masks.numpy()]
+        return rows
 
     @classmethod
     def join(cls, parts: Iterable["Found"]) -> "Found":
         none = np.zeros(0, np.int64)
         every = [cls(none, none, np.zeros((0, 4), np.float32), np.zeros(0)), *parts]
         found = cls(
-            *(np.concatenate([getattr(x, field.name) for x in every]) for field in fields(cls))
+            **{name: np.concatenate([vars(x)[name] for x in every]) for name in vars(every[0])}
         )
         return found[np.argsort(found.image, kind="stable")]
 
     def save(self, path: Path) -> None:
         with replacing(path) as temporary:
-            np.savez(temporary, **vars(self))
+            np.savez(temporary, **{name: x for name, x in vars(self).items() if name != "masks"})
 
     @classmethod
     def load(cls, path: Path) -> "Found":
@@ -66,7 +75,7 @@ class Truth(Rows):
     crowd: np.ndarray  # Nor does a false detection that lies mostly inside it.
 
     @classmethod
-    def of(cls, records: Sequence[Record]) -> "Truth":
+    def of(cls, records: Sequence[Record], masks: bool = False) -> "Truth":
         boxes = [box for record in records for box in record.get("annotations", ())]
         counts = [len(record.get("annotations", ())) for record in records]
         difficult, crowd = (
@@ -75,7 +84,12 @@ class Truth(Rows):
         )
         classes = np.array([box["category_id"] for box in boxes], dtype=np.int64)
         image = np.repeat(np.arange(len(records)), counts)
-        return cls(image, classes, xyxy(boxes), difficult, crowd & ~difficult)
+        rows = cls(image, classes, xyxy(boxes), difficult, crowd & ~difficult)
+        for row, box in enumerate(boxes if masks else ()):
+            if box.get("segmentation"):
+                size = records[image[row]]["height"], records[image[row]]["width"]
+                rows.masks[row] = to_run_lengths(box["segmentation"], *size)
+        return rows
 
     @property
     def ordinary(self) -> np.ndarray:
@@ -83,7 +97,11 @@ class Truth(Rows):
 
 
 def best_overlap(
-    found: Rows, others: Rows, of_own_area: bool = False, same_class: bool = False
+    found: Rows,
+    others: Rows,
+    of_own_area: bool = False,
+    same_class: bool = False,
+    by_mask: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each of `found`, its highest IoU with one of `others` in its picture, and which one."""
     first = np.searchsorted(others.image, found.image)
@@ -102,6 +120,8 @@ def best_overlap(
     overlap = shared / np.maximum(own if of_own_area else own + other - shared, 1e-12)
     if same_class:
         overlap *= found.classes[row] == others.classes[column]
+    for pair in np.flatnonzero(overlap) if by_mask else ():
+        overlap[pair] = mask_iou(found.masks[row[pair]], others.masks[column[pair]])
 
     best, nearest = np.zeros(len(found)), np.zeros(len(found), dtype=np.int64)
     winners = np.lexsort((-overlap, row))[starts[count > 0]]

@@ -5,6 +5,7 @@ from .baselines import Finetune, Joint
 from .completion import Completion
 from .faster_ilod import ILOD, FasterILOD
 from .mma import MMA
+from .original_ilod import OriginalILOD
 
 __all__ = [
     "ILOD",
@@ -15,6 +16,7 @@ __all__ = [
     "Finetune",
     "Joint",
     "Method",
+    "OriginalILOD",
     "get_method",
     "register_method",
 ]

@@ -9,6 +9,7 @@ import math
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from torch import Tensor
 
 from ..losses import completed_cross_entropy, embedding_distillation, weighted_box_distillation
@@ -41,19 +42,20 @@ class Completion(FasterILOD):
     @torch.no_grad()
     def initialize(self, student: GeneralizedRCNN, teacher: GeneralizedRCNN | None) -> None:
         """New classes start as a rare kind of background, so that the old detections stand."""
-        old, predictor = student.num_old_classes, student.roi_heads.box_predictor
-        scores, boxes = predictor.cls_score, predictor.bbox_pred
-        scores.weight[old:-1] = scores.weight[-1] + 0.1 * scores.weight[old:-1]
-        scores.bias[old:-1] = scores.bias[-1] + math.log(self.PRIOR)
-        for rows in boxes.weight, boxes.bias:
-            by_class = rows.unflatten(0, (-1, 4))
-            by_class[old:] = by_class[:old].mean(0)
+        old = student.num_old_classes
+        for predictor in student.roi_heads.modules():
+            if isinstance(predictor, FastRCNNOutputLayers):
+                scores, boxes = predictor.cls_score, predictor.bbox_pred
+                scores.weight[old:-1] = scores.weight[-1] + 0.1 * scores.weight[old:-1]
+                scores.bias[old:-1] = scores.bias[-1] + math.log(self.PRIOR)
+                for rows in boxes.weight, boxes.bias:
+                    by_class = rows.unflatten(0, (-1, 4))
+                    by_class[old:] = by_class[:old].mean(0)
 
     def targets(self, labelled: Targets, teacher: Outputs | None) -> Targets:
         """The teacher's detections become the RPN's objects, and steer the sampling of regions."""
         assert teacher is not None
-        best = teacher.proposals(count=self.settings.ROI_CANDIDATES)
-        found = teacher.detect(best, self.SCORE, self.NMS, self.COUNT)
+        found = teacher.detect(self.candidates(teacher), self.SCORE, self.NMS, self.COUNT)
         overlap = pairwise_iou(found.boxes, labelled.boxes) * (labelled.classes >= 0)[:, None]
         empty = (found.boxes[..., 2:] <= found.boxes[..., :2]).any(-1)
         classes = found.classes.masked_fill((overlap.amax(2) > self.SAME_OBJECT) | empty, PADDING)
@@ -61,20 +63,16 @@ class Completion(FasterILOD):
             torch.cat([labelled.boxes, found.boxes], 1), torch.cat([labelled.classes, classes], 1)
         )
 
-    def detection_losses(self, step: Step) -> dict[str, Tensor]:
+    def box_losses(self, step: Step) -> dict[str, Tensor]:
         regions, student = step.samples.regions, step.predictions
-        teacher = step.teacher.classify(regions.boxes)
+        teacher = step.teacher.classify(regions.boxes, step.stage)
         labelled = (regions.target < step.student.batch.classes.shape[1]) & (
             regions.iou >= self.NEAR
         )
         error = completed_cross_entropy(student.logits, step.labels, teacher.logits, labelled)
         boxes = weighted_box_distillation(teacher.logits, teacher.deltas, student.deltas)
         drift = self.embedding_weight * embedding_distillation(teacher.embedding, student.embedding)
-        return (
-            step.box_losses(error, regress=labelled)
-            | step.rpn_losses()
-            | {
-                "loss_distill_box": step.region_mean(boxes * ~labelled),
-                "loss_distill_embedding": step.region_mean(drift * ~labelled),
-            }
-        )
+        return step.box_losses(error, regress=labelled) | {
+            "loss_distill_box": step.region_mean(boxes * ~labelled),
+            "loss_distill_embedding": step.region_mean(drift * ~labelled),
+        }

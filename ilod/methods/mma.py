@@ -23,8 +23,8 @@ class MMA(FasterILOD):
         self.roi_weight *= 1.0 if added <= 2 else 0.5 if added <= 5 else 0.1  # As published.
         self.feature_weight = 0.0
 
-    def detection_losses(self, step: Step) -> dict[str, Tensor]:
+    def box_losses(self, step: Step) -> dict[str, Tensor]:
         error = unbiased_cross_entropy(
             step.predictions.logits, step.labels, step.teacher.num_classes
         )
-        return step.box_losses(error) | step.rpn_losses()
+        return step.box_losses(error)

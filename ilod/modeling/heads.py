@@ -1,9 +1,10 @@
-"""The stock RPN head and box head, run on a whole batch with the same count of regions each.
+"""The stock RPN head and RoI heads, run on a whole batch with the same count of regions each.
 
 Shapes: N images, A anchors of a level, R regions, K classes, D embedding channels. The layers that
 give logits and deltas run in fp32, since scores rounded to bf16 tie.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +12,14 @@ import torch.nn.functional as F
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
 from detectron2.modeling.roi_heads import Res5ROIHeads
-from torch import Tensor
+from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
+from torch import Tensor, nn
 
 from ..kernels import Pooling
 from .boxes import area
 from .layers import Block, Chain, Mode, Plain, layer
 
-__all__ = ["BoxHead", "Pooler", "Predictions", "RPNHead"]
+__all__ = ["BoxHead", "Pooler", "Predictions", "RPNHead", "ShapeHead", "box_heads", "shape_heads"]
 
 
 class Predictions(NamedTuple):
@@ -68,21 +70,52 @@ class Pooler:
         return self.roi_align(maps, boxes, levels, self.pooling._replace(step=step))
 
 
+def box_heads(heads: Any, mode: Mode) -> list["BoxHead"]:
+    """One for each stage of a cascade, and otherwise one."""
+    if isinstance(heads, Res5ROIHeads):
+        return [
+            BoxHead(heads.in_features, heads.pooler, heads.res5, heads.box_predictor, mode, True)
+        ]
+    stages = [(heads.box_head, heads.box_predictor)]
+    if isinstance(heads, CascadeROIHeads):
+        stages = list(zip(heads.box_head, heads.box_predictor, strict=True))
+    return [
+        BoxHead(
+            heads.box_in_features, heads.box_pooler, [head], predictor, mode, stages=len(stages)
+        )
+        for head, predictor in stages
+    ]
+
+
 class BoxHead:
-    def __init__(self, heads: Any, mode: Mode) -> None:
-        self.predictor = heads.box_predictor
-        self.is_res5 = isinstance(heads, Res5ROIHeads)
-        self.in_features = heads.in_features if self.is_res5 else heads.box_in_features
-        self.pooler = Pooler(heads.pooler if self.is_res5 else heads.box_pooler, mode)
-        modules = list(heads.res5) if self.is_res5 else [heads.box_head]
-        self.first = layer(modules[0], mode)
-        self.rest = Chain([layer(module, mode) for module in modules[1:]])
+    def __init__(
+        self,
+        in_features: list[str],
+        pooler: ROIPooler,
+        body: Sequence[nn.Module],
+        predictor: Any,
+        mode: Mode,
+        averaged: bool = False,
+        stages: int = 1,
+    ) -> None:
+        self.in_features, self.pooler, self.predictor = in_features, Pooler(pooler, mode), predictor
+        self.averaged, self.stages = averaged, stages
+        self.first = layer(body[0], mode)
+        self.rest = Chain([layer(module, mode) for module in body[1:]])
 
     def __call__(self, features: dict[str, Tensor], boxes: Tensor) -> Predictions:
-        x = self.rest(self._begin([features[name] for name in self.in_features], boxes))
-        x = x.movedim(1, -1).mean((1, 2), dtype=torch.float32) if self.is_res5 else x.float()
+        x = self.body(features, boxes)
+        x = x.movedim(1, -1).mean((1, 2), dtype=torch.float32) if self.averaged else x.float()
         outputs = *self.predictor(x), x.flatten(1)
         return Predictions(*(y.unflatten(0, boxes.shape[:2]) for y in outputs))
+
+    def body(self, features: dict[str, Tensor], boxes: Tensor) -> Tensor:
+        maps = [features[name] for name in self.in_features]
+        if self.stages == 1:
+            return self.rest(self._begin(maps, boxes))
+        # A cascade's stages share the backbone's gradient equally.
+        pooled = self.pooler(maps, boxes)
+        return self.rest(self.first(torch.lerp(pooled.detach(), pooled, 1 / self.stages)))
 
     def _begin(self, maps: list[Tensor], boxes: Tensor) -> Tensor:
         """Pool and run the first layer.
@@ -103,3 +136,26 @@ class BoxHead:
             for conv, step in zip(convs, steps, strict=True)
         )
         return block.finish((x + block.first.bias().view(-1, 1, 1)).relu_(), skipped)
+
+
+def shape_heads(heads: Any, box_head: BoxHead, mode: Mode) -> dict[str, "ShapeHead"]:
+    """The "mask" and "keypoint" heads, where the model has them."""
+    kinds = [kind for kind in ("mask", "keypoint") if getattr(heads, f"{kind}_on", False)]
+    return {kind: ShapeHead(heads, kind, box_head, mode) for kind in kinds}
+
+
+class ShapeHead:
+    def __init__(self, heads: Any, kind: str, box_head: BoxHead, mode: Mode) -> None:
+        self.layers = Plain(getattr(heads, f"{kind}_head").layers, mode)
+        self.res5 = box_head if isinstance(heads, Res5ROIHeads) else None
+        if self.res5 is None:
+            self.in_features = getattr(heads, f"{kind}_in_features")
+            self.pooler = Pooler(getattr(heads, f"{kind}_pooler"), mode)
+
+    def __call__(self, features: dict[str, Tensor], boxes: Tensor) -> Tensor:
+        """(N, R, C, M, M) logits, with a map for each class or each keypoint."""
+        if self.res5 is None:
+            x = self.pooler([features[name] for name in self.in_features], boxes)
+        else:
+            x = self.res5.body(features, boxes)
+        return self.layers(x).float().unflatten(0, boxes.shape[:2])

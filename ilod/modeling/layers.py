@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d, ModulatedDeformConv
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
 from torch import Tensor, nn
 
@@ -47,14 +47,18 @@ def _foldable(conv: nn.Module) -> bool:
 
 
 class Plain:
-    def __init__(self, module: nn.Module, mode: Mode) -> None:
+    def __init__(self, module: Callable, mode: Mode) -> None:
         self.module, self.dtype = module, mode.kernels.dtype
+        parts = module.modules() if isinstance(module, nn.Module) else ()
+        # Detectron2's deformable convolutions have no bf16 kernels.
+        deformable = any(isinstance(part, DeformConv | ModulatedDeformConv) for part in parts)
+        self.reduced = self.dtype != torch.float32 and not deformable
 
     def __call__(self, x: Any) -> Any:
         device = (x if isinstance(x, Tensor) else x[0]).device.type
-        reduced = self.dtype != torch.float32
+        x = x.float() if isinstance(x, Tensor) and not self.reduced else x
         # A CUDA graph would go on using cached casts after the weights have changed.
-        with torch.autocast(device, torch.bfloat16, enabled=reduced, cache_enabled=False):
+        with torch.autocast(device, torch.bfloat16, enabled=self.reduced, cache_enabled=False):
             y = self.module(x)
         return y.to(self.dtype) if isinstance(y, Tensor) else y
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .backbone import Features, StagedBackbone
 from .batch import PADDING, Batch
-from .boxes import clip, decode, take
-from .heads import BoxHead, Predictions, RPNHead
+from .boxes import area, clip, decode, take
+from .heads import Predictions, RPNHead, box_heads, shape_heads
 from .layers import Mode
 
 __all__ = ["Detections", "Network", "Outputs", "Regions"]
@@ -39,8 +39,9 @@ class Network:
         self.model, self.kernels = model, mode.kernels
         self.rpn = model.proposal_generator
         self.backbone = StagedBackbone(model.backbone, mode)
-        self.rpn_head = RPNHead(self.rpn.rpn_head, mode)
-        self.box_head = BoxHead(model.roi_heads, mode)
+        self.rpn_head = None if self.rpn is None else RPNHead(self.rpn.rpn_head, mode)
+        self.box_heads = box_heads(model.roi_heads, mode)
+        self.shape_heads = shape_heads(model.roi_heads, self.box_heads[0], mode)
         self.strides = {name: spec.stride for name, spec in model.backbone.output_shape().items()}
 
     def normalize(self, batch: Batch) -> Tensor:
@@ -69,17 +70,24 @@ class Outputs:
 
     Attributes:
         features: the backbone's (N, C, H, W) maps by name.
-        objectness, deltas: the RPN's (N, A) logits and (N, A, 4) deltas, per level.
+        objectness, deltas: the RPN's (N, A) logits and (N, A, 4) deltas, per level, if any.
     """
 
     def __init__(self, network: Network, batch: Batch, features: Features) -> None:
         self.network, self.batch, self.features = network, batch, features
-        self._rpn_maps = [features[name] for name in network.rpn.in_features]
-        self.objectness, self.deltas = network.rpn_head(self._rpn_maps)
+        self.objectness: list[Tensor] = []
+        self.deltas: list[Tensor] = []
+        if network.rpn_head is not None:
+            self._rpn_maps = [features[name] for name in network.rpn.in_features]
+            self.objectness, self.deltas = network.rpn_head(self._rpn_maps)
 
     @property
     def num_classes(self) -> int:
         return self.network.model.roi_heads.num_classes
+
+    @property
+    def num_stages(self) -> int:
+        return len(self.network.box_heads)
 
     @cached_property
     def anchors(self) -> list[Tensor]:
@@ -105,6 +113,9 @@ class Outputs:
     def proposals(self, training: bool = False, count: int | None = None) -> Regions:
         """The RPN's proposals, best first, by its training or test settings; `count` at most."""
         rpn = self.network.rpn
+        if rpn is None:
+            boxes = self.batch.proposals[:, :count]
+            return Regions(boxes, area(boxes) > 0)
         levels = []
         for level, (anchors, logits, deltas) in enumerate(
             zip(self.anchors, self.objectness, self.deltas, strict=True)
@@ -119,9 +130,18 @@ class Outputs:
         found = self._suppress(boxes, scores, groups, usable, rpn.nms_thresh, count)
         return Regions(found.boxes, found.classes >= 0)
 
-    def classify(self, boxes: Tensor) -> Predictions:
-        """Run the box head on (N, R, 4) boxes."""
-        return self.network.box_head(self.features, boxes)
+    def classify(self, boxes: Tensor, stage: int = 0) -> Predictions:
+        """Run the box head, or that of a cascade's `stage`, on (N, R, 4) boxes."""
+        return self.network.box_heads[stage](self.features, boxes)
+
+    def refine(self, boxes: Tensor, deltas: Tensor, stage: int) -> Tensor:
+        """The boxes that a cascade's `stage` hands to the next."""
+        transform = self.network.box_heads[stage].predictor.box2box_transform
+        return clip(decode(boxes, deltas.detach(), transform), self.batch.sizes).nan_to_num()
+
+    def shapes(self, boxes: Tensor) -> dict[str, Tensor]:
+        """The (N, R, C, M, M) logits of the "mask" and "keypoint" heads, where there are any."""
+        return {kind: head(self.features, boxes) for kind, head in self.network.shape_heads.items()}
 
     @torch.no_grad()
     def detect(
@@ -132,14 +152,18 @@ class Outputs:
         count: int | None = None,
     ) -> Detections:
         """The final detections. Whatever is not given follows the model's test settings."""
-        predictor = self.network.box_head.predictor
+        predictor = self.network.box_heads[-1].predictor
         regions = self.proposals() if regions is None else regions
         threshold = predictor.test_score_thresh if threshold is None else threshold
         nms_threshold = predictor.test_nms_thresh if nms_threshold is None else nms_threshold
-        logits, deltas, _ = self.classify(regions.boxes)
-        scores = logits.softmax(-1)[..., :-1]
+        boxes, by_stage = regions.boxes, []
+        for stage in range(self.num_stages):
+            logits, deltas, _ = self.classify(boxes, stage)
+            by_stage.append(logits.softmax(-1)[..., :-1])
+            boxes = self.refine(boxes, deltas, stage) if stage + 1 < self.num_stages else boxes
+        scores = torch.stack(by_stage).mean(0)
         boxes = decode(
-            regions.boxes[:, :, None], deltas.unflatten(-1, (-1, 4)), predictor.box2box_transform
+            boxes[:, :, None], deltas.unflatten(-1, (-1, 4)), predictor.box2box_transform
         )
         usable = (scores > threshold) & regions.valid[..., None] & boxes.isfinite().all(-1)
         boxes = clip(boxes.expand(*scores.shape, 4).flatten(1, 2), self.batch.sizes)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..graphs import CudaRecorder, Replayer
 from ..kernels import Kernels
+from .backbone import Features
 from .batch import Batch
 from .layers import Mode
 from .network import Detections, Network, Outputs, Regions
@@ -66,20 +67,20 @@ class Runtime:
             teacher = self.teacher(batch, pixels if self.same_input else None, trunk)
         return self.student(batch, pixels, trunk), teacher
 
-    def detect(self, batch: Batch) -> tuple[Detections, Regions]:
-        """The student's detections, and the proposals that they come from."""
+    def detect(self, batch: Batch) -> tuple[Detections, Regions, Features]:
+        """The student's detections, and the proposals and features that they come from."""
 
-        def detect(*tensors: Tensor) -> tuple[Detections, Regions]:
+        def detect(*tensors: Tensor) -> tuple[Detections, Regions, Features]:
             outputs = self.student(Batch(*tensors))
             proposals = outputs.proposals()
-            return outputs.detect(proposals), proposals
+            return outputs.detect(proposals), proposals, outputs.features
 
         return detect(*batch) if self.replayer is None else self.replayer(detect, batch)
 
 
 def _modules(model: GeneralizedRCNN) -> list[nn.Module]:
     parts = model.backbone, model.proposal_generator, model.roi_heads
-    return [module for part in parts for module in part.modules()]
+    return [module for part in parts if part is not None for module in part.modules()]
 
 
 def _foldable(module: nn.Module) -> list[Tensor]:

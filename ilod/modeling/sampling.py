@@ -14,7 +14,7 @@ from .batch import CROWD, Targets
 from .boxes import area, intersection, pairwise_iou, take
 from .network import Outputs, Regions
 
-__all__ = ["Matches", "Sample", "Samples", "draw", "match", "sample"]
+__all__ = ["Matches", "Sample", "Samples", "draw", "match", "rematch", "sample"]
 
 _CHUNK = 16  # Labelled boxes per pass, which bounds the (N, G, M) overlap matrices.
 _CROWDED = 0.5  # A candidate with more of its area than this in a crowd is not background.
@@ -30,7 +30,7 @@ class Matches(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """(N, S) each, and (N, S, 4) boxes. Slots that are not valid repeat valid candidates."""
+    """(N, S) each, and (N, S, 4) boxes. Positives come first, and padding repeats valid ones."""
 
     indices: Tensor  # Among the candidates.
     boxes: Tensor
@@ -41,14 +41,15 @@ class Sample(NamedTuple):
 
 
 class Samples(NamedTuple):
-    anchors: Sample
+    anchors: Sample | None  # None if the model has no RPN.
     regions: Sample
 
 
 @torch.no_grad()
 def sample(outputs: Outputs, targets: Targets) -> Samples:
     """Draw the anchors for the RPN's losses and the regions for the box head's."""
-    return Samples(_sample_anchors(outputs, targets), _sample_regions(outputs, targets))
+    anchors = _sample_anchors(outputs, targets) if outputs.objectness else None
+    return Samples(anchors, _sample_regions(outputs, targets))
 
 
 def _sample_anchors(outputs: Outputs, targets: Targets) -> Sample:
@@ -76,6 +77,14 @@ def _sample_regions(outputs: Outputs, targets: Targets) -> Sample:
         )
     matches = match(candidates.boxes, targets, heads.proposal_matcher)
     return _choose(candidates, matches, heads.batch_size_per_image, heads.positive_fraction)
+
+
+@torch.no_grad()
+def rematch(regions: Sample, boxes: Tensor, targets: Targets, matcher: Matcher) -> Sample:
+    """The same regions, moved to `boxes` by a cascade's stage and labelled for the next."""
+    target, iou, positive, negative = match(boxes, targets, matcher)
+    valid = regions.valid & (area(boxes) > 0) & (positive | negative)
+    return Sample(regions.indices, boxes, valid, positive & valid, target, iou)
 
 
 def match(boxes: Tensor, targets: Targets, matcher: Matcher) -> Matches:

@@ -5,29 +5,37 @@ from detectron2.config import CfgNode
 from ..errors import InputError
 from ..settings import lookup
 
-__all__ = ["require_supported"]
+__all__ = ["require_supported", "require_two_stage"]
 
 # The step does the matching, sampling and losses itself, so other choices would be ignored.
 _CHOICES = {
-    "MODEL.META_ARCHITECTURE": ("GeneralizedRCNN", "IncrementalRCNN"),
-    "MODEL.PROPOSAL_GENERATOR.NAME": ("RPN",),
+    "MODEL.PROPOSAL_GENERATOR.NAME": ("RPN", "PrecomputedProposals"),
     "MODEL.ANCHOR_GENERATOR.NAME": ("DefaultAnchorGenerator",),
-    "MODEL.ROI_HEADS.NAME": ("Res5ROIHeads", "StandardROIHeads"),
+    "MODEL.ROI_HEADS.NAME": ("Res5ROIHeads", "StandardROIHeads", "CascadeROIHeads"),
     "MODEL.ROI_BOX_HEAD.POOLER_TYPE": ("ROIAlignV2", "ROIAlign"),
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": ("smooth_l1",),
     "MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES": (False,),
     "MODEL.ROI_BOX_HEAD.USE_FED_LOSS": (False,),
     "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": (False,),
     "MODEL.RPN.BBOX_REG_LOSS_TYPE": ("smooth_l1",),
-    "MODEL.LOAD_PROPOSALS": (False,),
-    "MODEL.MASK_ON": (False,),
-    "MODEL.KEYPOINT_ON": (False,),
+    "MODEL.ROI_MASK_HEAD.POOLER_TYPE": ("ROIAlignV2", "ROIAlign"),
+    "MODEL.ROI_KEYPOINT_HEAD.POOLER_TYPE": ("ROIAlignV2", "ROIAlign"),
     "ILOD.PRECISION": ("auto", "fp32", "bf16"),
     "ILOD.SOLVER.OPTIMIZER": ("sgd", "adamw"),
 }
 
 
+def require_two_stage(architecture: str) -> None:
+    if architecture not in ("GeneralizedRCNN", "IncrementalRCNN"):
+        raise InputError(
+            f"MODEL.META_ARCHITECTURE is {architecture}, which ilod cannot teach. Its methods "
+            "distil region proposals and a box head, so it needs a GeneralizedRCNN: Faster, Mask, "
+            "Keypoint or Cascade R-CNN."
+        )
+
+
 def require_supported(cfg: CfgNode) -> None:
+    require_two_stage(cfg.MODEL.META_ARCHITECTURE)
     for key, choices in _CHOICES.items():
         if (value := lookup(cfg, key, choices[0])) not in choices:
             raise InputError(

@@ -10,7 +10,7 @@ from PIL import Image, ImageColor, ImageDraw
 
 from .lettering import letter
 
-__all__ = ["class_colour", "contact_sheet", "draw"]
+__all__ = ["class_colour", "contact_sheet", "draw", "draw_shapes"]
 
 Colour = tuple[int, ...]
 Box = tuple[int, int, int, int]
@@ -99,6 +99,26 @@ def _tag(picture: Image.Image, mask: Image.Image, box: Box, label: int, hollow: 
     area = x, y, x + mask.width - 1, y + mask.height - 1
     ImageDraw.Draw(picture).rectangle(area, fill="white" if hollow else colour, outline=colour)
     picture.paste("white" if is_dark and not hollow else "black", (x, y), mask)
+
+
+def draw_shapes(
+    pixels: np.ndarray,
+    labels: np.ndarray,
+    masks: np.ndarray | None = None,
+    keypoints: np.ndarray | None = None,
+) -> np.ndarray:
+    """A copy of the picture with (M, H, W) masks tinted, and (M, J, 3) keypoints dotted."""
+    pixels = pixels.copy()
+    for row, mask in enumerate(() if masks is None else masks):
+        pixels[mask] = 0.55 * pixels[mask] + 0.45 * np.array(class_colour(labels[row]))
+    picture, radius = Image.fromarray(pixels), max(2, max(pixels.shape) // 250)
+    pen = ImageDraw.Draw(picture)
+    for row, points in enumerate(() if keypoints is None else keypoints):
+        for x, y, _ in points[points[:, 2] > 0.05]:  # As in Detectron2's own drawings.
+            pen.ellipse(
+                [x - radius, y - radius, x + radius, y + radius], class_colour(labels[row]), "white"
+            )
+    return np.asarray(picture)
 
 
 def contact_sheet(

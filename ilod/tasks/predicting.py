@@ -13,11 +13,12 @@ from PIL import Image
 
 from ..console import track
 from ..data import IMAGE_SUFFIXES, read_image
+from ..data.masks import encode_mask
 from ..detector import Detector
 from ..errors import InputError
 from ..evaluation.retention import CONFIDENT
 from ..files import write_json
-from ..report.drawing import draw
+from ..report.drawing import draw, draw_shapes
 from ..report.pictures import save_picture
 from .inputs import find_files
 from .video import VIDEO_SUFFIXES, Video
@@ -142,9 +143,22 @@ class _Job:
             }
             for index, score, box in zip(*columns, strict=True)
         ]
+        for row, detection in enumerate(detections):
+            if found.has("pred_masks"):
+                detection["mask"] = encode_mask(found.pred_masks[row].numpy())
+            if found.has("pred_keypoints"):
+                detection["keypoints"] = (
+                    found.pred_keypoints[row].double().round(decimals=3).tolist()
+                )
         return {"detections": detections}
 
     def _draw(self, pixels: np.ndarray, found: Instances) -> Image.Image:
         found = found[found.scores >= self.drawn_from]
         columns = (x.numpy() for x in (found.pred_boxes.tensor, found.pred_classes, found.scores))
+        shapes = {
+            x: found.get(f"pred_{x}").numpy()
+            for x in ("masks", "keypoints")
+            if found.has(f"pred_{x}")
+        }
+        pixels = draw_shapes(pixels, found.pred_classes.numpy(), **shapes) if shapes else pixels
         return draw(pixels, *columns, class_names=self.detector.class_names)

@@ -16,7 +16,7 @@ from ilod.engine import solver
 from ilod.engine.update import Update
 from ilod.graphs import Replayer
 from ilod.methods import FasterILOD
-from ilod.modeling.batch import Canvases, collate
+from ilod.modeling.batch import Canvases, Layout, collate
 
 
 class Tape(TorchDispatchMode):
@@ -60,7 +60,7 @@ class TapeRecorder:
 
 def captured(model):
     """Make a model on the CPU behave as on a GPU."""
-    model.collate = lambda inputs: collate(inputs, model.device, 5, 32, Canvases(96, 128))
+    model.collate = lambda inputs: collate(inputs, model.device, Layout(5, 32, Canvases(96, 128)))
     model.runtime().replayer = Replayer(TapeRecorder())
     return model.runtime().replayer
 

@@ -1,15 +1,11 @@
 """The batched step beside stock Detectron2."""
 
-import traceback
 from copy import deepcopy
 
 import pytest
 import torch
 from detectron2.modeling import build_model
-from detectron2.modeling.proposal_generator import rpn as stock_rpn
-from detectron2.modeling.roi_heads import roi_heads as stock_heads
 from detectron2.utils.events import EventStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from ilod.engine.solver import build_optimizer
@@ -17,6 +13,7 @@ from ilod.engine.update import Update
 from ilod.kernels.checks import relative_error
 from ilod.modeling.sampling import sample
 from ilod.settings import changed
+from tiny import Syncs, replay_samples
 
 VARIANTS = {
     "c4": ("c4", {}),
@@ -59,33 +56,6 @@ def pair(tmp_path, variant):
     return ours, tiny.stock(cfg)
 
 
-def replay_samples(monkeypatch, samples, proposal_counts, slots):
-    """Make Detectron2 draw our samples. It still labels them itself, and we check the labels."""
-
-    def replay(drawn, renumber):
-        images = iter(range(len(drawn.indices)))
-
-        def subsample(labels, count, fraction, background):
-            i = next(images)
-            index = renumber(i, drawn.indices[i])
-            positive = index[drawn.positive[i]]
-            negative = index[drawn.valid[i] & ~drawn.positive[i]]
-            foreground = (labels != background) & (labels != -1)
-            assert foreground[positive].all()
-            assert (labels[negative] == background).all()
-            assert len(positive) == min(int(count * fraction), foreground.sum())
-            assert len(negative) == min(count - len(positive), (labels == background).sum())
-            return positive, negative
-
-        return subsample
-
-    def without_padding(image, index):  # Labelled boxes follow the proposals.
-        return torch.where(index >= slots, index - slots + proposal_counts[image], index)
-
-    monkeypatch.setattr(stock_rpn, "subsample_labels", replay(samples.anchors, lambda _, x: x))
-    monkeypatch.setattr(stock_heads, "subsample_labels", replay(samples.regions, without_padding))
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_losses_and_gradients_equal_stock_detectron2(tmp_path, monkeypatch, variant):
     ours, stock = pair(tmp_path, variant)
@@ -119,32 +89,6 @@ def test_detections_equal_stock_detectron2(tmp_path, variant):
             torch.testing.assert_close(found.scores, expected.scores, atol=1e-4, rtol=0)
             boxes = found.pred_boxes.tensor, expected.pred_boxes.tensor
             torch.testing.assert_close(*boxes, atol=0.01, rtol=0)
-
-
-class Syncs(TorchDispatchMode):
-    """Lists the operators that a GPU's host would wait for, outside NMS."""
-
-    WAITING = frozenset(
-        {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero", "bincount"}
-        | {"_unique2", "unique_dim", "unique_consecutive", "repeat_interleave", "lift_fresh"}
-    )
-
-    def __init__(self):
-        super().__init__()
-        self.found, self.total = [], 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        masked = name.startswith("index") and any(
-            isinstance(x, torch.Tensor) and x.dtype == torch.bool
-            for x in (args[1] if isinstance(args[1], list) else ())
-        )
-        self.total += 1
-        if name in self.WAITING or masked:
-            frames = traceback.extract_stack()
-            if not any(frame.name in ("plain_nms", "collate") for frame in frames):
-                self.found.append(f"{name} at {frames[-2].filename}:{frames[-2].lineno}")
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("fast", [True, False])

@@ -1,0 +1,33 @@
+"""The original ILOD (Shmelkov, Schmid and Alahari, 2017): Fast R-CNN on fixed proposals."""
+
+import torch
+from torch import Tensor
+
+from ..losses import roi_distillation
+from ..modeling.boxes import take
+from ..modeling.network import Outputs, Regions
+from .base import register_method
+from .faster_ilod import ILOD
+
+__all__ = ["OriginalILOD"]
+
+
+@register_method("original_ilod")
+class OriginalILOD(ILOD):
+    """Distils where the teacher is least sure of background, and centres on its columns alone."""
+
+    capturable = True
+
+    def candidates(self, teacher: Outputs) -> Regions:
+        boxes, valid = teacher.proposals(training=True)
+        background = teacher.classify(boxes).logits.softmax(-1)[..., -1].masked_fill(~valid, 2)
+        count = min(self.settings.ROI_CANDIDATES, boxes.shape[1])
+        best = background.topk(count, largest=False).indices
+        return Regions(take(boxes, best), valid.gather(1, best))
+
+    @staticmethod
+    def compare_regions(  # type: ignore[override]
+        teacher_logits: Tensor, teacher_deltas: Tensor, logits: Tensor, deltas: Tensor, mask: Tensor
+    ) -> Tensor:
+        known = torch.cat([logits[..., : teacher_logits.shape[-1] - 1], logits[..., -1:]], -1)
+        return roi_distillation(teacher_logits, teacher_deltas, known, deltas, mask)
