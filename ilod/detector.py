@@ -18,8 +18,8 @@ from .data.loaders import DetectionLoader, detection_batches, registered_records
 from .data.pictures import is_reversed, resize, resized_shape
 from .data.readers.dataset import Record
 from .devices import default_device, to_device
-from .evaluation.evaluator import IncrementalEvaluator
-from .evaluation.results import as_row
+from .evaluation.coco import build_evaluator
+from .evaluation.results import as_row, conditions
 from .evaluation.rows import Found
 from .model_files import find_model
 from .rcnn import IncrementalRCNN, build_incremental
@@ -83,6 +83,7 @@ class Detector:
     def evaluate(self, dataset: str, title: str) -> tuple[dict[str, Any], Found]:
         """The results on a registered data set, and the detections that they rest on."""
         batches = track(DetectionLoader(self.cfg, registered_records([dataset])), title)
-        evaluator = IncrementalEvaluator(dataset)
+        evaluator = build_evaluator(dataset)
         results = inference_on_dataset(self.model, batches, evaluator)
-        return comm.all_gather((as_row(results), evaluator.found) if results else None)[0]
+        own = (conditions(dataset) | as_row(results), evaluator.found) if results else None
+        return comm.all_gather(own)[0]

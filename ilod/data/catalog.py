@@ -4,21 +4,22 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from detectron2.data.datasets.pascal_voc import CLASS_NAMES as VOC_CLASSES
 from detectron2.structures import BoxMode
 
 from ..errors import InputError
 from .protocol import Protocol, ProtocolStep, relabel, training_records
-from .readers.dataset import Dataset, Record
+from .readers.dataset import Dataset, Record, class_key
 from .readers.load import load_dataset
 
-__all__ = ["Source", "read_split", "register", "register_builtin_splits", "register_split"]
+__all__ = ["Source", "put", "read_split", "register", "register_builtin_splits", "register_split"]
 
 # "train" has the step's new classes, "joint" all its classes, and "test" every picture too.
 Role = Literal["train", "joint", "test"]
@@ -31,7 +32,20 @@ VOC_INCREMENTS = [
     (10, 2, 2, 2, 2, 2),
     (5, 5, 5, 5),
 ]
-_BUILT_IN = {"voc_2007": ("VOC2007", VOC_CLASSES), "voc_2012": ("VOC2012", VOC_CLASSES)}
+COCO_INCREMENTS = [(75, 5), (70, 10), (40, 40), (75, 1, 1, 1, 1, 1)]
+COCO_CLASSES = tuple(entry["name"] for entry in COCO_CATEGORIES if entry["isthing"])
+_BUILT_IN = {
+    "voc_2007": ("VOC2007", VOC_CLASSES),
+    "voc_2012": ("VOC2012", VOC_CLASSES),
+    "coco_2014": ("coco", COCO_CLASSES),
+    "coco_2017": ("coco", COCO_CLASSES),
+}
+# Each data set's protocols, training splits, test splits and AP rule.
+_REGISTERED = {
+    "voc_2007": (VOC_INCREMENTS, ("train", "trainval"), ("test", "val"), "voc"),
+    "coco_2014": (COCO_INCREMENTS, ("train2014+valminusminival2014",), ("minival2014",), "coco"),
+    "coco_2017": (COCO_INCREMENTS, ("train2017",), ("val2017",), "coco"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,7 @@ class Source:
 
     name: str
     path: Path
-    known_classes: tuple[str, ...] = ()  # In alphabetical order, if known without reading it.
+    known_classes: tuple[str, ...] = ()  # In the data's own order, if known without reading it.
 
     @classmethod
     def find(cls, dataset: str) -> "Source":
@@ -53,50 +67,74 @@ class Source:
         path = root / path if (root / path).exists() or not path.exists() else path.absolute()
         return cls(re.sub(r"\W+", "_", path.resolve().name).lower(), path)
 
-    def classes(self, split: str) -> tuple[str, ...]:
-        """The default order: those that have boxes in `split`, alphabetically."""
-        if self.known_classes:
-            return self.known_classes
-        dataset = read_split(self.path, split)
-        used = {box["category_id"] for record in dataset.records for box in record["annotations"]}
-        return tuple(sorted((dataset.class_names[index] for index in used), key=str.casefold))
+    def classes(self, split: str, order: str = "alphabetical") -> tuple[str, ...]:
+        """Those that have boxes in `split`, in "alphabetical" or the data's own "id" order."""
+        names = self.known_classes
+        if not names:
+            dataset = read_split(self.path, split)
+            used = {box["category_id"] for x in dataset.records for box in x["annotations"]}
+            names = tuple(dataset.class_names[index] for index in sorted(used))
+        return names if order == "id" else tuple(sorted(names, key=str.casefold))
 
 
 @lru_cache(maxsize=4)
 def read_split(path: Path, split: str) -> Dataset:
-    """A protocol's steps all filter the same few splits, so each is parsed once."""
+    """A protocol's steps all filter the same few splits, so each is parsed once.
+
+    "a+b" stands for the pictures of two splits together.
+    """
     if not path.exists():
         raise InputError(
             f"{path}: there is no data set here. Set DETECTRON2_DATASETS to the folder that holds "
             f"{path.name}; datasets/README.md says how to get the data."
         )
+    if "+" in split:
+        return _joined([read_split(path, part) for part in split.split("+")], split)
     return load_dataset(path, split, require_images=False)
 
 
+def _joined(parts: list[Dataset], split: str) -> Dataset:
+    names = list({class_key(name): name for part in parts for name in part.class_names}.values())
+    records = [record for part in parts for record in relabel(part, names)]
+    problems = [problem for part in parts for problem in part.problems]
+    return replace(parts[0], class_names=names, records=records, problems=problems, split=split)
+
+
 def register_builtin_splits() -> None:
-    source = Source.find("voc_2007")
-    splits: list[tuple[str, Role]] = [("test", "test"), ("val", "test")]
-    splits += [(name, role) for name in ("train", "trainval") for role in ("train", "joint")]
-    for increments in VOC_INCREMENTS:
-        protocol = Protocol(VOC_CLASSES, increments)
-        for step in protocol:
-            for split, role in splits:
-                register_split(source, protocol, step, split, role)
+    for dataset, (protocols, training, testing, ap_rule) in _REGISTERED.items():
+        source = Source.find(dataset)
+        splits: list[tuple[str, Role]] = [(name, "test") for name in testing]
+        splits += [(name, role) for name in training for role in ("train", "joint")]
+        for increments in protocols:
+            protocol = Protocol(source.classes(training[0]), increments)
+            for step in protocol:
+                for split, role in splits:
+                    register_split(source, protocol, step, split, role, ap_rule)
 
 
 def register_split(
-    source: Source, protocol: Protocol, step: ProtocolStep, split: str, role: Role
+    source: Source,
+    protocol: Protocol,
+    step: ProtocolStep,
+    split: str,
+    role: Role,
+    ap_rule: str = "voc",
 ) -> str:
     """Register one step's view of a split, and return its name."""
     tag = protocol.name
-    if source.known_classes and protocol.classes != source.known_classes:
-        tag += "-" + hashlib.sha256(repr(protocol.classes).encode()).hexdigest()[:6]
+    if source.known_classes and protocol.classes != source.classes(split):
+        order = hashlib.sha256(repr(protocol.classes).encode()).hexdigest()[:6]
+        tag += "-id" if protocol.classes == source.known_classes else f"-{order}"
+    if source.name in _REGISTERED and ap_rule != _REGISTERED[source.name][-1]:
+        tag += f"-{ap_rule}"
     usual = "train" if split.startswith("train") else "test"
     name = f"{source.name}_{split}_{tag}_step{step.index}" + ("" if role == usual else f"_{role}")
-    metadata: dict[str, Any] = {"num_base_classes": protocol.increments[0]}
+    metadata: dict[str, Any] = {"num_base_classes": protocol.increments[0], "ap_rule": ap_rule}
     if (source.path / "ImageSets").is_dir() or source.name.startswith("voc_"):
         year = 2012 if source.name == "voc_2012" else 2007  # For Detectron2's VOC evaluator.
         metadata |= {"dirname": str(source.path), "year": year, "evaluator_type": "pascal_voc"}
+    elif ap_rule == "coco":
+        metadata["evaluator_type"] = "coco"
     load = partial(_load, source.path, split, step, role)
     register(name, load, step.classes, split=split, source=str(source.path), **metadata)
     return name
@@ -105,10 +143,14 @@ def register_split(
 def register(
     name: str, load: Callable[[], list[Record]], classes: Sequence[str], **metadata: Any
 ) -> None:
+    """Register records as the readers give them."""
+    put(name, partial(_standard, load), metadata | {"thing_classes": list(classes)})
+
+
+def put(name: str, load: Callable[[], list[Record]], metadata: dict[str, Any]) -> None:
     """Register a data set, in place of any earlier one of that name."""
-    metadata["thing_classes"] = list(classes)
     DatasetCatalog.pop(name, None)
-    DatasetCatalog.register(name, partial(_standard, load))
+    DatasetCatalog.register(name, load)
     earlier = MetadataCatalog.get(name).as_dict()
     if any(earlier.get(key, value) != value for key, value in metadata.items()):
         MetadataCatalog.remove(name)

@@ -1,13 +1,16 @@
 """The stages that a config stands for, checked before any of them starts."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..data.catalog import Source, read_split, register_split
+from ..data.loaders import registered_records
 from ..data.protocol import Protocol, ProtocolStep, is_ordinary
+from ..data.readers.dataset import Record
 from ..errors import InputError
 from ..methods import get_method
 from ..modeling.support import require_supported
@@ -15,7 +18,11 @@ from ..settings import changed
 from .solver import for_increment
 from .stage import Stage
 
-__all__ = ["output_folder", "plan", "require_labels"]
+__all__ = ["FAST_RCNN", "output_folder", "plan", "require_labels"]
+
+# The original ILOD is a method and a detector, so choosing it sets these.
+FAST_RCNN = {"MODEL.PROPOSAL_GENERATOR.NAME": "PrecomputedProposals", "MODEL.LOAD_PROPOSALS": True}
+_CHOICES = {"ORDER": ("alphabetical", "id"), "AP_RULE": ("voc", "coco")}
 
 
 def output_folder(cfg: CfgNode, template: str | None = None, method: str | None = None) -> Path:
@@ -26,15 +33,23 @@ def output_folder(cfg: CfgNode, template: str | None = None, method: str | None 
 
 def plan(cfg: CfgNode) -> list[Stage]:
     """A stage for each step of ILOD.PROTOCOL; without a protocol, one for DATASETS as they are."""
+    if cfg.ILOD.METHOD == "original_ilod":
+        cfg = changed(cfg, FAST_RCNN)
     require_supported(cfg)
     get_method(cfg.ILOD.METHOD)
     settings = cfg.ILOD.PROTOCOL
     if not settings.INCREMENTS:
-        return [_single_stage(cfg)]
+        return _with_proposals([_single_stage(cfg)])
+    for key, choices in _CHOICES.items():
+        if settings[key] not in choices:
+            raise InputError(
+                f"ILOD.PROTOCOL.{key} is {settings[key]!r}, but must be {' or '.join(choices)}."
+            )
     read_split.cache_clear()
     source = Source.find(settings.DATASET)
     protocol = Protocol(
-        settings.CLASSES or source.classes(settings.TRAIN_SPLIT), settings.INCREMENTS
+        settings.CLASSES or source.classes(settings.TRAIN_SPLIT, settings.ORDER),
+        settings.INCREMENTS,
     )
     if not -1 <= cfg.ILOD.STEP < len(protocol):
         raise InputError(
@@ -43,7 +58,33 @@ def plan(cfg: CfgNode) -> list[Stage]:
     stages: list[Stage] = []
     for step in protocol:
         stages.append(_stage(cfg, source, protocol, step, stages[-1] if stages else None))
+    return _with_proposals(stages, source)
+
+
+def _with_proposals(stages: list[Stage], source: Source | None = None) -> list[Stage]:
+    """Give a Fast R-CNN's data sets their proposals. A protocol's steps share their split's."""
+    cfg = stages[0].cfg
+    if not cfg.MODEL.LOAD_PROPOSALS:
+        return stages
+    from ..data.proposals import ProposalSource  # Nothing else in a run needs OpenCV.
+
+    for phase in "TRAIN", "TEST":
+        files = cfg.DATASETS[f"PROPOSAL_FILES_{phase}"]
+        if source is None:
+            pictures = [partial(registered_records, [name]) for name in cfg.DATASETS[phase]]
+        else:
+            pictures = [partial(_pictures, source, cfg.ILOD.PROTOCOL[f"{phase}_SPLIT"])]
+        # Files go with data sets one to one, as in Detectron2; a lone data set takes them all.
+        own = [[file] for file in files] if len(files) == len(pictures) else [files] * len(pictures)
+        sources = [ProposalSource(cfg, *pair) for pair in zip(own, pictures, strict=True)]
+        for stage in stages:
+            names = map(ProposalSource.register, sources, stage.cfg.DATASETS[phase])
+            stage.cfg = changed(stage.cfg, {f"DATASETS.{phase}": tuple(names)})
     return stages
+
+
+def _pictures(source: Source, split: str) -> list[Record]:
+    return read_split(source.path, split).records
 
 
 def _single_stage(cfg: CfgNode) -> Stage:
@@ -68,19 +109,18 @@ def _stage(
 ) -> Stage:
     settings, method = cfg.ILOD.PROTOCOL, cfg.ILOD.METHOD
     joint = previous is not None and get_method(method).joint
-    split = settings.TRAIN_SPLIT
+    register = partial(register_split, source, protocol, step, ap_rule=settings.AP_RULE)
     values = {
-        "DATASETS.TRAIN": (
-            register_split(source, protocol, step, split, "joint" if joint else "train"),
-        ),
-        "DATASETS.TEST": (register_split(source, protocol, step, settings.TEST_SPLIT, "test"),),
+        "DATASETS.TRAIN": (register(settings.TRAIN_SPLIT, "joint" if joint else "train"),),
+        "DATASETS.TEST": (register(settings.TEST_SPLIT, "test"),),
         "MODEL.ROI_HEADS.NUM_CLASSES": len(step.classes),
         "OUTPUT_DIR": str(output_folder(cfg) / f"step{step.index}"),
     }
     if previous is None:
         template = cfg.ILOD.BASE_DIR or f"{cfg.OUTPUT_DIR}/step0"
+        base = "base_fast_rcnn" if cfg.MODEL.LOAD_PROPOSALS else "base"
         values |= {
-            "OUTPUT_DIR": str(output_folder(cfg, template, "base")),
+            "OUTPUT_DIR": str(output_folder(cfg, template, base)),
             "ILOD.METHOD": "finetune",
         }
     elif not joint:

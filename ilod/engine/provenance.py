@@ -11,7 +11,8 @@ from typing import Any
 from detectron2.config import CfgNode, get_cfg
 
 from ..data.loaders import registered_records
-from ..files import digest
+from ..evaluation.results import conditions
+from ..files import digest, fingerprint
 from ..methods import get_method
 from ..settings import flatten
 
@@ -24,6 +25,7 @@ _INCIDENTAL = [
     *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.AMP.*", "ILOD.STEP", "ILOD.BASE_DIR", "ILOD.IMPORTS"),
     *(
         "ILOD.PROTOCOL.*",
+        "ILOD.PROPOSALS.*",
         "ILOD.INCREMENT.*",
         "ILOD.CACHE_GB",
         "ILOD.TEST_BATCH",
@@ -32,7 +34,6 @@ _INCIDENTAL = [
 ]
 _TEST_ONLY = ["TEST.*", "INPUT.*_TEST", "MODEL.ROI_HEADS.*_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"]
 _COMPUTING = ["ILOD.PRECISION", "ILOD.FAST_KERNELS"]
-_HEAD_BYTES = 16384  # Of each picture. With its length, enough to tell two pictures apart.
 
 
 def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dic
         settings = _without(_only(settings, used), ["MODEL.RPN.PRE_NMS_TOPK_TEST"])
     else:
         settings |= _method_code(cfg.ILOD.METHOD)
-    return settings | _common(cfg, class_names, cfg.DATASETS.TRAIN)
+    return settings | _proposal_limit(cfg, "TRAIN") | _common(cfg, class_names, cfg.DATASETS.TRAIN)
 
 
 def identity(cfg: CfgNode, class_names: Iterable[str], has_teacher: bool) -> dict[str, Any]:
@@ -56,7 +57,13 @@ def identity(cfg: CfgNode, class_names: Iterable[str], has_teacher: bool) -> dic
 
 def evaluation_inputs(cfg: CfgNode, class_names: Iterable[str], dataset: str) -> dict[str, Any]:
     used = ["MODEL.*", *_TEST_ONLY, *_COMPUTING]
-    return _without(_only(flatten(cfg), used), _INCIDENTAL) | _common(cfg, class_names, [dataset])
+    settings = _without(_only(flatten(cfg), used), _INCIDENTAL) | _proposal_limit(cfg, "TEST")
+    return settings | conditions(dataset) | _common(cfg, class_names, [dataset])
+
+
+def _proposal_limit(cfg: CfgNode, phase: str) -> dict[str, int]:
+    key = f"PRECOMPUTED_PROPOSAL_TOPK_{phase}"
+    return {f"DATASETS.{key}": cfg.DATASETS[key]} if cfg.MODEL.LOAD_PROPOSALS else {}
 
 
 def _only(settings: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
@@ -97,8 +104,9 @@ def _data_digest(datasets: list[str]) -> str:
     """Pictures count by content, so that moving a data set changes nothing."""
     records, total = registered_records(datasets), hashlib.sha256()
     for record in records:
-        with open(record["file_name"], "rb") as file:
-            total.update(file.read(_HEAD_BYTES))
-            described = file.seek(0, 2), record.get("annotations")
-        total.update(json.dumps(described, sort_keys=True, default=repr).encode())
+        head, length = fingerprint(record["file_name"])
+        described = length, record.get("annotations")
+        total.update(head + json.dumps(described, sort_keys=True, default=repr).encode())
+        if "proposal_boxes" in record:
+            total.update(record["proposal_boxes"].tobytes())
     return f"{len(records)} pictures with hash {total.hexdigest()[:12]}"

@@ -104,7 +104,7 @@ def _given_stage(
 
 def _evaluate_given(cfg: CfgNode, stages: list[Stage], index: int) -> dict[str, Any]:
     stage, weights = stages[index], cfg.MODEL.WEIGHTS
-    require_compatible(weights, cfg, stage.class_names)
+    require_compatible(weights, stage.cfg, stage.class_names)
     detector = stage.detector(weights)
     rows = [
         _row(stages, index, dataset)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from ..data.loaders import DetectionLoader, TrainLoader, build_train_loader, registered_records
 from ..errors import InputError
+from ..evaluation.coco import build_evaluator
 from ..evaluation.evaluator import IncrementalEvaluator
 from ..model_folder import ModelFolder
 from ..rcnn import IncrementalRCNN, build_incremental, training_classes
@@ -160,4 +161,4 @@ class IncrementalTrainer(DefaultTrainer):
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> IncrementalEvaluator:
-        return IncrementalEvaluator(dataset_name)
+        return build_evaluator(dataset_name)

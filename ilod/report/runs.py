@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -30,6 +31,8 @@ class Step(_Strict):
     new_classes: list[str]
     dataset: str
     folder: str | None = None
+    ap_rule: Literal["voc", "coco"] = "voc"
+    proposals: str | None = None  # Where a Fast R-CNN's came from.
     per_class: dict[str, ClassScores]
     AP50: float | None
     AP50_old: float | None = None
@@ -39,6 +42,8 @@ class Step(_Strict):
     AP50_all_point_new: float | None = None
     AP75: float | None = None
     AP: float | None = None
+    AP_old: float | None = None
+    AP_new: float | None = None
     forgetting: float | None = None
     errors: dict[str, dict[str, float]] = {}
 

@@ -122,7 +122,8 @@ def _split(trials: list[Trial], key: Callable[[Trial], Hashable]) -> list[list[T
 
 
 def _experiment(trial: Trial) -> Hashable:
-    return trial.run.results.method, *((x.step, x.dataset, *x.per_class) for x in trial.steps)
+    steps = ((x.step, x.dataset, x.ap_rule, x.proposals, *x.per_class) for x in trial.steps)
+    return trial.run.results.method, *steps
 
 
 def _folder_of_any_seed(trial: Trial) -> Hashable:

@@ -7,21 +7,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .series import Series, estimate
-from .terminal import ERROR_KINDS, cell
+from .terminal import ERROR_KINDS, ap_unit, cell, columns
 
 __all__ = ["Table", "as_csv", "as_latex", "as_markdown", "errors", "summary"]
 
-_SUMMARY = {
-    "old": "AP50_old",
-    "new": "AP50_new",
-    "all": "AP50",
-    "all-point": "AP50_all_point",
-    "forgetting": "forgetting",
-}
 _CSV = (
     *("AP50", "AP50_old", "AP50_new", "AP50_all_point", "AP50_all_point_old"),
-    *("AP50_all_point_new", "AP75", "AP", "forgetting"),
+    *("AP50_all_point_new", "AP75", "AP", "AP_old", "AP_new", "forgetting"),
 )
+_CONDITIONS = "ap_rule", "proposals"
 _LATEX_ROWS = 40  # A tabular cannot run on to the next page.
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -57,15 +51,24 @@ def summary(series: Sequence[Series], every_step: bool = False) -> Table:
             step = one.steps[index]
             rows.append(
                 {"method": one.name}
-                | {title: one.metric(index, key) for title, key in _SUMMARY.items()}
+                | {title: one.metric(index, key) for title, key in columns(_rules(series)).items()}
                 | {"retention": one.retention() if index == last else None}
                 | {"step": step.step, "classes": len(step.per_class), "seeds": len(one.trials)}
             )
     header = [key for key in rows[0] if any(row[key] is not None for row in rows)]
     if every_step:
         header.insert(1, header.pop(header.index("step")))
-    title = f"Mean AP50 (11-point, %) after {'each' if every_step else 'the last'} step"
+    when = "each" if every_step else "the last"
+    title = f"Mean AP50 ({ap_unit(_rules(series))}) after {when} step"
+    if "coco" in _rules(series):
+        title += "; AP is over IoU 0.5 to 0.95"
+    for source in dict.fromkeys(filter(None, (one.steps[-1].proposals for one in series))):
+        title += f"; Fast R-CNN's proposals: {source}"
     return Table(title, header, [[cell(row[key]) for key in header] for row in rows])
+
+
+def _rules(series: Sequence[Series]) -> list[str]:
+    return [one.steps[-1].ap_rule for one in series]
 
 
 def errors(series: Sequence[Series]) -> Table:
@@ -80,7 +83,7 @@ def errors(series: Sequence[Series]) -> Table:
 
 def _by_class(series: Sequence[Series]) -> Table:
     return Table(
-        "AP50 by class (11-point, %) after the last step",
+        f"AP50 by class ({ap_unit(_rules(series))}) after the last step",
         ["class", *(one.name for one in series)],
         [[name, *(cell(one.class_ap(-1, name)) for one in series)] for name in _classes(series)],
     )
@@ -94,7 +97,7 @@ def as_csv(series: Sequence[Series]) -> str:
     """A row for every run and step, with nothing averaged or rounded."""
     names = _classes(series)
     header = ["method", "seed", "step", "dataset", "new_classes", "classes", *_CSV, "retention"]
-    rows: list[list[Any]] = [header + [f"AP50 {name}" for name in names]]
+    rows: list[list[Any]] = [header + [f"AP50 {name}" for name in names] + list(_CONDITIONS)]
     for one in series:
         for run, steps in one.trials:
             kept = run.results.retention
@@ -104,6 +107,7 @@ def as_csv(series: Sequence[Series]) -> str:
                 row += [getattr(step, key) for key in _CSV]
                 row += [kept.retention if kept and step is steps[-1] else None]
                 row += [step.per_class[x].AP50 if x in step.per_class else None for x in names]
+                row += [getattr(step, key) for key in _CONDITIONS]
                 rows.append([_not_a_formula(value) for value in row])
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)
@@ -120,7 +124,9 @@ def as_markdown(series: Sequence[Series]) -> str:
     for title, header, rows in summary(series), _by_class(series):
         lines = [list(map(_markdown, row)) for row in (header, *rows)]
         lines.insert(1, [":--", *["--:"] * (len(header) - 1)])
-        blocks.append(f"{title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines))
+        blocks.append(
+            f"{_markdown(title)}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        )
     return "\n".join(blocks)
 
 

@@ -7,7 +7,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-__all__ = ["ERROR_KINDS", "cell", "print_errors", "print_results", "print_table"]
+__all__ = [
+    "ERROR_KINDS",
+    "ap_unit",
+    "cell",
+    "columns",
+    "print_errors",
+    "print_results",
+    "print_table",
+]
 
 
 # The keys of an error breakdown, with their headings.
@@ -20,6 +28,22 @@ ERROR_KINDS = {
     "confused_with_new": "on new",
     "on_background": "on nothing",
 }
+_AP_RULES = {"voc": "11-point", "coco": "COCO's rule"}
+_COLUMNS = {
+    "voc": {"all-point": "AP50_all_point"},
+    "coco": {"AP old": "AP_old", "AP new": "AP_new", "AP all": "AP"},
+}
+
+
+def ap_unit(rules: Iterable[str]) -> str:
+    """What a table's AP50 is measured in, given its rows' AP rules."""
+    return " or ".join(_AP_RULES[rule] for rule in dict.fromkeys(rules)) + ", %"
+
+
+def columns(rules: Iterable[str]) -> dict[str, str]:
+    """The headings and keys of a summary's figures, given its rows' AP rules."""
+    own = {title: key for rule in rules for title, key in _COLUMNS[rule].items()}
+    return {"old": "AP50_old", "new": "AP50_new", "all": "AP50", **own, "forgetting": "forgetting"}
 
 
 def cell(value: Any) -> str:
@@ -72,8 +96,9 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
         name for _, row in rows for name, x in row["per_class"].items() if x["AP50"] is not None
     }
     classes = [name for name in rows[-1][1]["per_class"] if name in scored]
+    rules = [row.get("ap_rule", "voc") for _, row in rows]
     print_table(
-        "AP50 by class (11-point, %)",
+        f"AP50 by class ({ap_unit(rules)})",
         ["class", *names],
         (
             [name, *(row["per_class"].get(name, {"AP50": ""})["AP50"] for _, row in rows)]
@@ -84,12 +109,15 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
     print_errors(
         {name: row for name, (_, row) in zip(names, rows, strict=True) if row["step"] == last}
     )
-    keys = "AP50_old", "AP50_new", "AP50", "AP50_all_point", "forgetting"
+    keys = columns(rules)
     print_table(
-        "Mean AP50 (11-point, %); old: the base classes, new: those added since",
-        ["model", "classes", "old", "new", "all", "all-point", "forgetting"],
+        f"Mean AP50 ({ap_unit(rules)}); old: the base classes, new: those added since"
+        + ("; AP: over IoU 0.5 to 0.95" if "coco" in rules else ""),
+        ["model", "classes", *keys],
         (
-            [name, len(row["per_class"]), *(row.get(key) for key in keys)]
+            [name, len(row["per_class"]), *map(row.get, keys.values())]
             for name, (_, row) in zip(names, rows, strict=True)
         ),
     )
+    for source in dict.fromkeys(row["proposals"] for _, row in rows if "proposals" in row):
+        print(f"Proposals: {source}")

@@ -193,6 +193,7 @@ class _File:
     def _places(self) -> list[str]:
         """The folders that file names may start from, the split's own first."""
         home, split, folders = _home(self.file), _split_name(self.file), self.folders
+        split = re.sub("^(valminus)?minival", "val", split)  # The two parts of COCO's val2014.
         tops = [home, *folders.named(home, (*PICTURE_FOLDERS, "data"))]
         own = [path for top in tops for path in folders.named(top, [split.lower()])] or [
             path
