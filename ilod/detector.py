@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.evaluation import inference_on_dataset
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 
 from .config_files import override
 from .console import track
+from .data.edgeboxes import EdgeBoxes
 from .data.loaders import DetectionLoader, detection_batches, registered_records
 from .data.pictures import is_reversed, resize, resized_shape
+from .data.proposals import ProposalSource, edge_boxes
 from .data.readers.dataset import Record
 from .devices import default_device, to_device
 from .evaluation.coco import build_evaluator
@@ -65,13 +67,29 @@ class Detector:
         return [found[i] for i in shapes]
 
     def _input(self, pixels: np.ndarray, shape: tuple[int, int]) -> dict:
+        item: dict[str, Any] = {"height": pixels.shape[0], "width": pixels.shape[1]}
+        if self.cfg.MODEL.LOAD_PROPOSALS:
+            count = self.cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
+            boxes = Boxes(torch.from_numpy(self.edge_boxes(pixels).boxes[:count]))
+            boxes.scale(shape[1] / item["width"], shape[0] / item["height"])
+            item["proposals"] = Instances(shape, proposal_boxes=boxes)
         pixels = pixels[..., ::-1] if is_reversed(self.cfg.INPUT.FORMAT) else pixels
         picture = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
         picture = resize(to_device(picture, self.model.device).permute(2, 0, 1), shape)
-        return {"image": picture, "height": pixels.shape[0], "width": pixels.shape[1]}
+        return item | {"image": picture}
+
+    @cached_property
+    def edge_boxes(self) -> EdgeBoxes:
+        """What gives a Fast R-CNN its proposals in pictures that come without any."""
+        return edge_boxes(self.cfg)
+
+    def _proposals(self, records: Sequence[Record]) -> ProposalSource:
+        return ProposalSource(self.cfg, self.cfg.DATASETS.PROPOSAL_FILES_TEST, lambda: [*records])
 
     def find(self, records: Sequence[Record], title: str) -> Found:
         """The detections in the pictures of some records, under a progress bar."""
+        if self.cfg.MODEL.LOAD_PROPOSALS and not all("proposal_boxes" in x for x in records):
+            records = self._proposals(records).attach(records)
         numbered = [record | {"image_id": index} for index, record in enumerate(records)]
         found = [
             Found.of(item["image_id"], result["instances"])
@@ -82,6 +100,8 @@ class Detector:
 
     def evaluate(self, dataset: str, title: str) -> tuple[dict[str, Any], Found]:
         """The results on a registered data set, and the detections that they rest on."""
+        if self.cfg.MODEL.LOAD_PROPOSALS:
+            dataset = self._proposals(registered_records([dataset])).register(dataset)
         batches = track(DetectionLoader(self.cfg, registered_records([dataset])), title)
         evaluator = build_evaluator(dataset)
         results = inference_on_dataset(self.model, batches, evaluator)

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from .. import __version__
+from ..analysis.published import EXPERIMENTS
 
 __all__ = ["parse"]
 
@@ -83,6 +84,14 @@ def _json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, and nothing else")
 
 
+def _processes(parser: ArgumentParser) -> None:
+    option = parser.add_argument_group("several processes; torchrun works too").add_argument
+    option("--num-gpus", type=_count, default=1, metavar="N", help="processes on each machine")
+    option("--num-machines", type=_count, default=1, metavar="N")
+    option("--machine-rank", type=int, default=0, metavar="R")
+    option("--dist-url", default="auto", metavar="URL", help="tcp://FIRST_MACHINE:PORT")
+
+
 def _training(parser: ArgumentParser) -> None:
     option = parser.add_argument
     option("data", metavar="DATA", help=_DATA)
@@ -94,6 +103,7 @@ def _training(parser: ArgumentParser) -> None:
     option("--iters", type=_count, metavar="N", help="iterations (default: by the amount of data)")
     option("--seed", type=int, metavar="N", help="default: 0")
     option("--resume", action="store_true", help="go on with an interrupted training")
+    _processes(parser)
     _settings(parser)
 
 
@@ -107,7 +117,33 @@ def _inspect(parser: ArgumentParser) -> None:
     parser.add_argument("--split", metavar="S", help="default: trainval, or the training split")
     text = "also count what goes unlabelled if only these classes are labelled"
     parser.add_argument("--new", type=_names, metavar="A,B", help=text)
+    text = "estimate the unlabelled old objects with this detector"
+    parser.add_argument("--model", metavar="MODEL", help=text)
+    _model_files(parser)
     _json(parser)
+
+
+def _analyze(parser: ArgumentParser) -> None:
+    option = parser.add_argument
+    option("data", metavar="DATA", help=f"{_DATA}; the old classes must be labelled too")
+    option("--new", type=_names, metavar="A,B", help="the step's classes (default: by the models)")
+    option("--old", type=_names, metavar="A,B", help="default: those of --before, or all others")
+    option("--before", metavar="MODEL", help="the step's teacher, for its anchors and recall")
+    option("--after", metavar="MODEL", help="the model folder that the step made, for its recall")
+    _model_files(parser)
+    option("--split", metavar="S", help="for anchors (default: trainval, or the training split)")
+    option("--val-split", metavar="S", help="for recall (default: the validation split)")
+    option("--picture", metavar="NAME", help="the picture to draw (default: a typical one)")
+    option("--limit", type=_count, metavar="N", help="use this many pictures of each split")
+    option("--out", default="output/analysis", metavar="DIR", help="for the picture and the JSON")
+    _json(parser)
+    _settings(parser)
+
+
+def _paper(parser: ArgumentParser) -> None:
+    parser.add_argument("name", choices=EXPERIMENTS)
+    parser.add_argument("--out", type=Path, default=Path("output/paper"), metavar="DIR")
+    _settings(parser)
 
 
 def _train(parser: ArgumentParser) -> None:
@@ -132,6 +168,7 @@ def _eval(parser: ArgumentParser) -> None:
     _model(parser)
     parser.add_argument("data", metavar="DATA", help=_DATA)
     parser.add_argument("--split", metavar="S", help="default: the validation split")
+    _processes(parser)
     _rename(parser)
     _json(parser)
     _settings(parser)
@@ -169,4 +206,6 @@ _COMMANDS = {
     "predict": ("Detect in pictures and videos.", _predict),
     "report": ("Make a page or a table of one run or several.", _report),
     "export": ("Write a detector as an ONNX or TorchScript file.", _export),
+    "analyze": ("Measure what a step's missing labels do to the RPN.", _analyze),
+    "paper": ("Run a table or figure of the paper, beside its published figures.", _paper),
 }

@@ -2,6 +2,7 @@
 
 import json as json_module
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ import ilod
 
 from .arguments import parse
 from .guard import plain_errors
+from .processes import in_every_process
 
 __all__ = ["main"]
 
 BELOW_MIN_RETENTION = 3
+_PROCESS_OPTIONS = "num_gpus", "num_machines", "machine_rank", "dist_url"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -23,7 +26,12 @@ def main(argv: list[str] | None = None) -> None:
         from ..console import setup_logging
 
         setup_logging()
-        globals()[f"_{arguments.pop('command')}"](**arguments)
+        command = globals()[f"_{arguments.pop('command')}"]
+        where = {key: arguments.pop(key) for key in _PROCESS_OPTIONS if key in arguments}
+        if where:
+            in_every_process(partial(command, **arguments), arguments["settings"], **where)
+        else:
+            command(**arguments)
 
 
 def _print_json(value: Any) -> None:
@@ -39,11 +47,38 @@ def _demo(out: Path, settings: list[str]) -> None:
     print(f"\nLook at {out / 'forgetting.png'} and {out / 'report.html'}")
 
 
-def _inspect(data: str, split: str | None, new: list[str] | None, json: bool) -> None:
+def _inspect(
+    data: str, split: str | None, new: list[str] | None, json: bool, **model: str | None
+) -> None:
     from ..data.summary import inspect_dataset
     from .printing import print_summary
 
-    (_print_json if json else print_summary)(inspect_dataset(data, split, new))
+    if model["model"]:
+        detector = ilod.Detector.open(**model)
+        from ..analysis.unlabelled import inspect_with_model
+
+        summary = inspect_with_model(data, detector, split, new)
+    elif any(model.values()):
+        raise ilod.InputError("--config and --class-names describe a --model; give that too.")
+    else:
+        summary = inspect_dataset(data, split, new)
+    (_print_json if json else print_summary)(summary)
+
+
+def _analyze(json: bool, **arguments: Any) -> None:
+    ilod.require_detectron2()
+    from ..analysis.rpn import analyze
+    from .printing import print_analysis
+
+    (_print_json if json else print_analysis)(analyze(**arguments))
+
+
+def _paper(**arguments: Any) -> None:
+    ilod.require_detectron2()
+    from ..analysis.paper import reproduce
+    from .printing import print_comparison
+
+    print_comparison(reproduce(**arguments))
 
 
 def _train(**arguments: Any) -> None:

@@ -2,12 +2,21 @@
 
 import textwrap
 from collections import Counter
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from ..report.terminal import print_errors, print_results, print_table
+from ..analysis.published import ANCHORS, UNLABELLED
+from ..report.terminal import ap_unit, print_errors, print_results, print_table
 
-__all__ = ["print_evaluation", "print_outcome", "print_predictions", "print_summary"]
+__all__ = [
+    "print_analysis",
+    "print_comparison",
+    "print_evaluation",
+    "print_outcome",
+    "print_predictions",
+    "print_summary",
+]
 
 _PROBLEMS_SHOWN = 30
 
@@ -35,22 +44,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         ),
     )
     if "new" in summary:
-        keys = "images", "own_objects", "missing_objects", "missing_percent", "old_categories"
-        print_table(
-            f"If only {', '.join(summary['new'])} were labelled",
-            [
-                "difficult objects",
-                "pictures",
-                "labelled",
-                "unlabelled",
-                "unlabelled %",
-                "of classes",
-            ],
-            [
-                ["counted", *map(summary.get, keys)],
-                ["left out", *map(summary["without_difficult"].get, keys)],
-            ],
-        )
+        _print_unlabelled(summary)
     problems = summary["problems"]
     kinds = [f"{count} x {kind}" for kind, count in summary["problem_counts"].items()]
     print(f"\nProblems: {', '.join(kinds) or 'none'}")
@@ -58,6 +52,82 @@ def print_summary(summary: dict[str, Any]) -> None:
         print("  {file}: {kind}: {detail}".format(**problem))
     if len(problems) > _PROBLEMS_SHOWN:
         print(f"  ... and {len(problems) - _PROBLEMS_SHOWN} more, which --json lists.")
+
+
+def _print_unlabelled(summary: dict[str, Any]) -> None:
+    keys = "images", "own_objects", "missing_objects", "missing_percent", "old_categories"
+    rows = {"with difficult objects": summary, "without them": summary["without_difficult"]}
+    if "estimated" in summary:
+        rows["estimated by the model"] = summary["estimated"]
+    is_voc_2007 = (summary["total_images"], len(summary["classes"])) == (5011, 20)
+    if is_voc_2007 and (published := UNLABELLED.get(",".join(summary["new"]))):
+        rows["the paper, section 6.5"] = published
+    print_table(
+        f"If only {', '.join(summary['new'])} were labelled",
+        ["counted", "pictures", "labelled", "unlabelled", "unlabelled %", "of classes"],
+        ([name, *(_exact(row.get(key)) for key in keys)] for name, row in rows.items()),
+    )
+    for title, counts in [
+        ("Unlabelled", summary["missing_by_class"]),
+        ("Estimated", summary.get("estimated", {}).get("per_class")),
+    ]:
+        if counts:
+            listed = ", ".join(f"{name} {count}" for name, count in counts.items())
+            print(textwrap.fill(f"{title}: {listed}", 100))
+
+
+def _exact(value: Any, digits: int = 2) -> Any:
+    """A fraction to more digits than a table gives it by default."""
+    return Decimal(f"{value:.{digits}f}") if isinstance(value, float) else value
+
+
+def print_analysis(results: dict[str, Any]) -> None:
+    titles = {
+        "anchors": "all",
+        "positives_if_all_labelled": "positive, were the old classes labelled",
+        "negatives_if_all_labelled": "negative, were the old classes labelled",
+        "positives": "positive",
+        "negatives": "negative",
+        "negatives_on_old_objects": "negative only for want of old labels",
+        "false_negatives": "false negatives: those that would be positive",
+    }
+    rate, images = "false_negative_percent", results["images"]
+    rows = [
+        [title, results[key], results[key] / images, *(x.get(key) for x in ANCHORS.values())]
+        for key, title in titles.items()
+    ]
+    rates = [results[rate], results[rate], *(x[rate] for x in ANCHORS.values())]
+    print_table(
+        f"Anchors in {images} pictures labelled for {', '.join(results['new'])}, "
+        "beside the one picture of the paper's Figure 3",
+        ["anchors", "in all", "per picture", *(f"paper, {name} new" for name in ANCHORS)],
+        [*rows, ["false-negative rate, % of negatives", *(_exact(x, 3) for x in rates)]],
+    )
+    print(
+        f"\n{results['images_with_false_negatives']} pictures have false negatives. Of the "
+        f"{results['sampled_negatives'] / images:.0f} negatives drawn from a picture, "
+        f"{results['sampled_false_negatives'] / images:.3f} are false on average."
+    )
+    if recall := results.get("recall"):
+        by_name = {f"{x} classes, {y}": recall[y][x] for x in ("old", "new") for y in recall}
+        print_table(
+            f"The RPN's recall in %, on {results['recall_images']} pictures",
+            ["objects", *next(iter(by_name.values()))],
+            ([name, *row.values()] for name, row in by_name.items()),
+        )
+    if "figure" in results:
+        print(f"\n{results['figure']} shows the anchors of {results['picture']}")
+
+
+def print_comparison(results: dict[str, Any]) -> None:
+    for table in results["tables"]:
+        proposals = f"; original_ilod with {table['proposals']}" if table["proposals"] else ""
+        print_table(
+            f"{table['recipe']} (AP: {ap_unit([table['ap_rule']])}){proposals}",
+            ["figure", "ours", "published"],
+            (list(map(_exact, row.values())) for row in table["rows"]),
+        )
+    print(f"\nEvery step's figures and their charts are in {results['report']}")
 
 
 def print_evaluation(results: dict[str, Any]) -> None:

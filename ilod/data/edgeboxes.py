@@ -1,11 +1,15 @@
-"""EdgeBoxes proposals (Zitnick and Dollár, 2014), from OpenCV's ximgproc."""
+"""EdgeBoxes proposals (Zitnick and Dollár, 2014), from OpenCV's ximgproc.
+
+OpenCV is imported where it is used, since Detectron2 does not require it.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 
 from ..errors import InputError
@@ -13,6 +17,7 @@ from ..files import digest
 
 __all__ = ["EdgeBoxes", "Proposals"]
 
+_FOREST = "options", "childs", "featureIds", "thresholds", "edgeBoundaries", "edgeBins"
 _LONGEST = 640  # Larger pictures are shrunk, since EdgeBoxes' limits are in pixels.
 _BLUR = 2.0  # Pixels. Finer edges are mostly texture.
 _NEIGHBOURHOOD = 12.0  # Pixels. An edge counts for less among other strong ones.
@@ -38,7 +43,7 @@ class EdgeBoxes:
     model: str = ""
 
     def __post_init__(self) -> None:
-        if not hasattr(cv2, "ximgproc"):
+        if not (find_spec("cv2") and hasattr(import_module("cv2"), "ximgproc")):
             raise InputError(
                 "EdgeBoxes needs OpenCV's ximgproc. Install conda-forge's py-opencv, or "
                 "opencv-contrib-python in place of opencv-python."
@@ -59,24 +64,32 @@ class EdgeBoxes:
 
     @cached_property
     def _forest(self) -> Any:
+        import cv2
+
         if not self._path.is_file():
             raise InputError(f"{self.model}: no such file, which ILOD.PROPOSALS.EDGE_MODEL names.")
         try:
-            return cv2.ximgproc.createStructuredEdgeDetection(str(self._path))  # type: ignore[attr-defined]
+            stored = cv2.FileStorage(str(self._path), cv2.FILE_STORAGE_READ)
+            if any(stored.getNode(key).empty() for key in _FOREST):  # OpenCV would abort.
+                raise cv2.error
+            return cv2.ximgproc.createStructuredEdgeDetection(str(self._path))
         except (cv2.error, SystemError) as error:
             raise InputError(f"{self.model} is not a structured-edge model of OpenCV's.") from error
 
     def __call__(self, pixels: np.ndarray) -> Proposals:
         """For an (H, W, 3) uint8 RGB picture. One with no edges gets its own outline."""
+        import cv2
+
         size = np.array(pixels.shape[1::-1])
         small = np.maximum(size * min(_LONGEST / size.max(), 1), 1).round().astype(int)
         picture = cv2.resize(pixels, small.tolist(), interpolation=cv2.INTER_AREA)
         edges = self._structured_edges if self.model else _gradient_edges
-        search = cv2.ximgproc.createEdgeBoxes(maxBoxes=self.count)  # type: ignore[attr-defined]
+        search = cv2.ximgproc.createEdgeBoxes(maxBoxes=self.count)
         found, scores = search.getBoundingBoxes(*edges(picture.astype(np.float32) / 255))
         if not len(found):
             return Proposals(np.array([[0, 0, *size]], np.float32), np.zeros(1, np.float32))
-        corner, extent = found[:, :2] - 1, found[:, 2:]  # OpenCV keeps MATLAB's count from 1.
+        corner, extent = np.hsplit(np.asarray(found), 2)
+        corner = corner - 1  # OpenCV keeps MATLAB's count from 1.
         corners = np.stack([corner, corner + extent + 1], 1).clip(0, small) * size / small
         return Proposals(corners.reshape(-1, 4).astype(np.float32), scores.ravel())
 
@@ -88,6 +101,8 @@ class EdgeBoxes:
 
 def _gradient_edges(picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Edges one pixel wide with strengths from 0 to 1, and their normals' angles from 0 to pi."""
+    import cv2
+
     lab = cv2.GaussianBlur(cv2.cvtColor(picture, cv2.COLOR_RGB2Lab), (0, 0), _BLUR)
     dx, dy = cv2.Sobel(lab, cv2.CV_32F, 1, 0), cv2.Sobel(lab, cv2.CV_32F, 0, 1)
     xx, yy, xy = (np.einsum("hwc,hwc->hw", a, b) for a, b in ((dx, dx), (dy, dy), (dx, dy)))

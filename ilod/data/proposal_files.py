@@ -19,14 +19,14 @@ def read_proposals(path: Path) -> dict[str, Proposals]:
     """By image id, as text."""
     if not path.is_file():
         raise InputError(f"{path}: there is no such file of proposals.")
-    content = read_pickle(path)
     try:
+        content = read_pickle(path)
         ids = content["indexes" if "indexes" in content else "ids"]
         scores = content["scores" if "scores" in content else "objectness_logits"]
         mode = BoxMode(content.get("bbox_mode", BoxMode.XYXY_ABS))
         rows = zip(ids, content["boxes"], scores, strict=True)
         return {str(key): _best_first(key, boxes, own, mode) for key, boxes, own in rows}
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except Exception as error:  # A damaged pickle can raise any.
         raise InputError(
             f'{path} is not a file of proposals, with "ids", "boxes" and "objectness_logits" for '
             f"each picture: {error}."

@@ -1,13 +1,13 @@
 """Fixed proposals for a Fast R-CNN: from the user's files, or from EdgeBoxes through a cache."""
 
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import cv2
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
@@ -15,9 +15,9 @@ from detectron2.utils import comm
 
 from ..console import track
 from ..errors import InputError
-from ..files import fingerprint
 from .catalog import put
 from .edgeboxes import EdgeBoxes, Proposals
+from .fingerprint import fingerprint
 from .proposal_files import read_proposals, write_proposals
 from .readers.dataset import Record
 from .readers.images import read_image
@@ -43,7 +43,9 @@ class ProposalSource:
         return ", ".join(Path(file).name for file in self.files) or str(self._edge_boxes)
 
     def register(self, name: str) -> str:
-        """Register a data set of the split's pictures again, with proposals. Returns its name."""
+        """The name of a data set of the split's pictures with proposals, which may be its own."""
+        if not self.files and all("proposal_boxes" in x for x in DatasetCatalog.get(name)):
+            return name
         metadata = MetadataCatalog.get(name).as_dict() | {"proposals": str(self)}
         del metadata["name"]
         put(f"{name}_proposals", lambda: self.attach(DatasetCatalog.get(name)), metadata)
@@ -95,7 +97,7 @@ class ProposalSource:
         def propose(record: Record) -> Proposals:
             return self._edge_boxes(read_image(record["file_name"]))
 
-        pool = ThreadPoolExecutor(self.cfg.ILOD.PROPOSALS.THREADS or cv2.getNumberOfCPUs())
+        pool = ThreadPoolExecutor(self.cfg.ILOD.PROPOSALS.THREADS or os.cpu_count())
         try:  # OpenCV releases the GIL.
             found = zip(track(records, str(self)), pool.map(propose, records), strict=True)
             return {_id(record): own for record, own in found}

@@ -8,7 +8,7 @@ from itertools import accumulate, groupby
 from ..errors import InputError
 from .readers.dataset import Dataset, Record, class_key
 
-__all__ = ["Protocol", "ProtocolStep", "is_ordinary", "relabel", "training_records"]
+__all__ = ["Protocol", "ProtocolStep", "is_ordinary", "relabel", "spread", "training_records"]
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,12 @@ def relabel(
         }
         for record in dataset.records
     ]
+
+
+def spread(records: Sequence[Record], limit: int | None) -> list[Record]:
+    """At most `limit` of the records, taken at even intervals."""
+    count = min(limit or len(records), len(records))
+    return [records[index * len(records) // count] for index in range(count)]
 
 
 def training_records(dataset: Dataset, classes: Sequence[str], keep: Sequence[str]) -> list[Record]:

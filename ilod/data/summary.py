@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ import numpy as np
 
 from ..errors import InputError
 from .holdout import source_picture
+from .protocol import is_ordinary
 from .readers.dataset import Dataset, Problem, Record, class_key
 from .readers.load import find_splits, load_dataset
 
-__all__ = ["inspect_dataset", "summarize"]
+__all__ = ["inspect_dataset", "load_training_labels", "missing_figures", "summarize"]
 
 SMALL, LARGE = 32, 96  # COCO's limits between small, medium and large, as a square's side.
 
@@ -22,19 +23,23 @@ SMALL, LARGE = 32, 96  # COCO's limits between small, medium and large, as a squ
 def inspect_dataset(
     path: str | Path, split: str | None = None, new: Sequence[str] | None = None
 ) -> dict[str, Any]:
-    """Summarise a split, by default all that is not for testing. Labels alone will do.
+    """Summarise the split that `load_training_labels` reads."""
+    return summarize(load_training_labels(path, split), new) | {"splits": find_splits(path).names}
+
+
+def load_training_labels(path: str | Path, split: str | None = None) -> Dataset:
+    """Read a split, by default all that is not for testing. Labels alone will do.
 
     A data set that has only some of its pictures is refused, as it would be for training.
     """
-    splits = find_splits(path)
-    split = split or ("trainval" if "trainval" in splits.names else None)
+    split = split or ("trainval" if "trainval" in find_splits(path).names else None)
     dataset = load_dataset(path, split, require_images=False)
     present = [Path(record["file_name"]).is_file() for record in dataset.records]
     if not any(present):
         dataset.problems.append(Problem(str(path), "no pictures", "only the labels were found"))
     elif not all(present):
         dataset = load_dataset(path, split)
-    return summarize(dataset, new) | {"splits": splits.names}
+    return dataset
 
 
 def summarize(dataset: Dataset, new: Sequence[str] | None = None) -> dict[str, Any]:
@@ -98,6 +103,18 @@ def _box_sizes(annotations: list[Record]) -> dict[str, float | None]:
     }
 
 
+def missing_figures(images: int, own: int, missing: Sequence[Hashable]) -> dict[str, Any]:
+    """Section 6.5's figures, given how many objects are labelled, and the others' classes."""
+    return {
+        "images": images,
+        "own_objects": own,
+        "missing_objects": len(missing),
+        "all_objects": own + len(missing),
+        "missing_percent": round(100 * len(missing) / max(own + len(missing), 1), 2),
+        "old_categories": len(set(missing)),
+    }
+
+
 def _unlabelled(dataset: Dataset, new: Sequence[str]) -> dict[str, Any]:
     index = {class_key(name): i for i, name in enumerate(dataset.class_names)}
     for name in new:
@@ -106,28 +123,20 @@ def _unlabelled(dataset: Dataset, new: Sequence[str]) -> dict[str, Any]:
             raise InputError(f"{dataset.root}: there is no class {name!r}. Classes: {known}.")
     own = {index[class_key(name)] for name in new}
 
-    def ordinary(annotation: Record) -> bool:
-        return not (annotation["difficult"] or annotation["iscrowd"])
-
     chosen = [
         record["annotations"]
         for record in dataset.records
-        if any(a["category_id"] in own and ordinary(a) for a in record["annotations"])
+        if any(a["category_id"] in own and is_ordinary(a) for a in record["annotations"])
     ]
 
     def figures(objects: list[Record]) -> dict[str, Any]:
         missing = [a["category_id"] for a in objects if a["category_id"] not in own]
-        return {
-            "images": len(chosen),
-            "own_objects": len(objects) - len(missing),
-            "missing_objects": len(missing),
-            "all_objects": len(objects),
-            "missing_percent": round(100 * len(missing) / max(len(objects), 1), 2),
-            "old_categories": len(set(missing)),
-        }
+        return missing_figures(len(chosen), len(objects) - len(missing), missing)
 
     objects = [annotation for annotations in chosen for annotation in annotations]
+    beside = Counter(a["category_id"] for a in objects if a["category_id"] not in own)
     return {
+        "missing_by_class": {dataset.class_names[i]: count for i, count in beside.most_common()},
         "new": [dataset.class_names[i] for i in sorted(own)],
         **figures(objects),
         "without_difficult": figures([a for a in objects if not a["difficult"]]),

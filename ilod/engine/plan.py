@@ -9,6 +9,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..data.catalog import Source, read_split, register_split
 from ..data.loaders import registered_records
+from ..data.proposals import ProposalSource
 from ..data.protocol import Protocol, ProtocolStep, is_ordinary
 from ..data.readers.dataset import Record
 from ..errors import InputError
@@ -66,8 +67,6 @@ def _with_proposals(stages: list[Stage], source: Source | None = None) -> list[S
     cfg = stages[0].cfg
     if not cfg.MODEL.LOAD_PROPOSALS:
         return stages
-    from ..data.proposals import ProposalSource  # Nothing else in a run needs OpenCV.
-
     for phase in "TRAIN", "TEST":
         files = cfg.DATASETS[f"PROPOSAL_FILES_{phase}"]
         if source is None:
@@ -79,7 +78,9 @@ def _with_proposals(stages: list[Stage], source: Source | None = None) -> list[S
         sources = [ProposalSource(cfg, *pair) for pair in zip(own, pictures, strict=True)]
         for stage in stages:
             names = map(ProposalSource.register, sources, stage.cfg.DATASETS[phase])
-            stage.cfg = changed(stage.cfg, {f"DATASETS.{phase}": tuple(names)})
+            # With the files still named, Detectron2 would load them too, and run any code in them.
+            values = {f"DATASETS.{phase}": tuple(names), f"DATASETS.PROPOSAL_FILES_{phase}": ()}
+            stage.cfg = changed(stage.cfg, values)
     return stages
 
 

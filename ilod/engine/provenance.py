@@ -8,11 +8,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from detectron2.config import CfgNode, get_cfg
 
+from ..data.fingerprint import fingerprint
 from ..data.loaders import registered_records
 from ..evaluation.results import conditions
-from ..files import digest, fingerprint
+from ..files import digest
 from ..methods import get_method
 from ..settings import flatten
 
@@ -108,5 +110,5 @@ def _data_digest(datasets: list[str]) -> str:
         described = length, record.get("annotations")
         total.update(head + json.dumps(described, sort_keys=True, default=repr).encode())
         if "proposal_boxes" in record:
-            total.update(record["proposal_boxes"].tobytes())
+            total.update(np.asarray(record["proposal_boxes"]).tobytes())
     return f"{len(records)} pictures with hash {total.hexdigest()[:12]}"

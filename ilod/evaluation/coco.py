@@ -48,27 +48,39 @@ class IncrementalCOCOEvaluator(IncrementalEvaluator):
                 means[f"{metric}_new"] = mean(ap[self.num_old :])
         return results
 
+    def _mask_means(self) -> dict[str, float]:
+        if not any(self.found.masks):
+            return {}
+        ap = coco_ap(self.found, self.records, len(self.class_names), by_mask=True)
+        return {f"mask_{metric}": mean(ap[metric]) for metric in ("AP50", "AP")}
 
-def coco_ap(found: Found, records: Sequence[Record], num_classes: int) -> dict[str, list[float]]:
+
+def coco_ap(
+    found: Found, records: Sequence[Record], num_classes: int, by_mask: bool = False
+) -> dict[str, list[float]]:
     """Each class's "AP50", "AP75" and "AP" in percent; NaN if it has no object to find.
 
     The ground truth is written anew, with these pictures and classes alone and with class indices
     as category ids. Given the original file, COCOEvaluator would average over absent classes, and
-    label one class's AP with another's name.
+    label one class's AP with another's name. `by_mask` ignores the objects that have no mask.
     """
-    truth, ids = Truth.of(records), _image_ids(records)
+    truth, ids = Truth.of(records, masks=by_mask), _image_ids(records)
+    if by_mask:
+        truth.crowd |= ~truth.masks.astype(bool)
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         file = Path(folder, "truth.json")
-        file.write_text(json.dumps(_document(truth, records, ids, num_classes)))
+        file.write_text(
+            json.dumps(_document(truth, records, ids, num_classes), default=bytes.decode)
+        )
         MetadataCatalog.get(folder).set(json_file=str(file))
-        evaluator = _Evaluator(folder, ("bbox",), distributed=False, use_fast_impl=False)
+        evaluator = _Evaluator(
+            folder, ("segm" if by_mask else "bbox",), distributed=False, use_fast_impl=False
+        )
         MetadataCatalog.remove(folder)
         evaluator.reset()
         starts = np.searchsorted(found.image, np.arange(len(records) + 1))
         for image_id, start, end in zip(ids, starts, starts[1:], strict=False):
-            evaluator.process(
-                [{"image_id": image_id}], [{"instances": _instances(found[start:end])}]
-            )
+            evaluator.add(image_id, found[start:end])
         evaluator.evaluate()
     present = np.isin(np.arange(num_classes), truth.classes[truth.ordinary])
     precision = evaluator.precision if len(found) else np.zeros((10, 1, num_classes))
@@ -82,6 +94,12 @@ class _Evaluator(COCOEvaluator):
     """Keeps the precisions, since Detectron2 gives no AP50 by class."""
 
     precision: np.ndarray  # (IoU thresholds, recalls, classes), over all sizes and 100 detections.
+
+    def add(self, image_id: int, found: Found) -> None:
+        """As `process`, but the masks stay encoded."""
+        self.process([{"image_id": image_id}], [{"instances": _instances(found)}])
+        for entry, mask in zip(self._predictions[-1]["instances"], found.masks, strict=True):
+            entry.update({"segmentation": mask} if mask else {})
 
     def _derive_coco_results(self, coco_eval: Any, *args: Any, **kwargs: Any) -> dict:
         if coco_eval is not None:
@@ -106,6 +124,8 @@ def _document(
             "image_id": ids[truth.image[row]],
             "category_id": int(truth.classes[row]),
             "bbox": box,
+            "segmentation": truth.masks[row]
+            or [truth.boxes[row, [0, 1, 2, 1, 2, 3, 0, 3]].tolist()],
             "area": box[2] * box[3],
             "iscrowd": int(truth.difficult[row] or truth.crowd[row]),
         }
@@ -113,7 +133,10 @@ def _document(
     ]
     return {
         "info": {},
-        "images": [{"id": image_id} for image_id in ids],
+        "images": [
+            {"id": image_id, "height": x.get("height"), "width": x.get("width")}
+            for image_id, x in zip(ids, records, strict=True)
+        ],
         "categories": [{"id": index} for index in range(num_classes)],
         "annotations": annotations,
     }

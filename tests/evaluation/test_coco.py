@@ -14,8 +14,9 @@ from ilod import InputError
 from ilod.config_files import SHIPPED, load_config
 from ilod.engine.plan import plan
 from ilod.engine.run import run
-from ilod.evaluation.coco import build_evaluator
+from ilod.evaluation.coco import build_evaluator, coco_ap
 from ilod.evaluation.results import as_row
+from ilod.evaluation.rows import Found, Truth
 from ilod.report.terminal import print_results
 from ilod.settings import changed
 
@@ -152,3 +153,13 @@ def test_every_protocol_runs(file, tmp_path, capsys):
     print_results([results])
     for text in capsys.readouterr().out, (tmp_path / "report.md").read_text():
         assert "COCO's rule" in text and "AP new" in text and "11-point" not in text
+
+
+def test_masks_are_scored_by_their_pixels():
+    records = DatasetCatalog.get(stage_of("coco/40+40", 0).cfg.DATASETS.TEST[0])
+    truth = Truth.of(records, masks=True)
+    truth = truth[truth.ordinary]
+    found = Found(truth.image, truth.classes, truth.boxes + 1000, np.ones(len(truth)))
+    found.masks[:] = truth.masks
+    assert np.nanmean(coco_ap(found, records, 40, by_mask=True)["AP"]) == pytest.approx(100)
+    assert np.nanmean(coco_ap(found, records, 40)["AP"]) == 0

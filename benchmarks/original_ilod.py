@@ -1,0 +1,96 @@
+#!/usr/bin/env python
+"""Section 6.6: the original ILOD's detection time, proposals included, beside Faster ILOD's.
+
+Both take one decoded picture at a time. The recall of EdgeBoxes is measured too.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.measure import Runner, side_by_side
+from ilod.analysis.published import DETECTION_MS
+from ilod.cli.guard import plain_errors
+from ilod.config_files import load_config
+from ilod.console import setup_logging, track
+from ilod.data.protocol import spread
+from ilod.data.readers.images import read_image
+from ilod.detector import Detector
+from ilod.engine.plan import FAST_RCNN
+from ilod.evaluation.recall import proposal_recall
+from ilod.report.terminal import print_table
+from ilod.settings import changed
+from ilod.tasks.labels import load_for_testing
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    dataset = load_for_testing(args.data, args.split, {})
+    if args.model:
+        faster = Detector.open(args.model, settings=args.set)
+    else:  # Near-equal scores would all pass the usual threshold, and flood the last NMS.
+        cfg = load_config(args.config_file, ["MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.5, *args.set])
+        faster = Detector(cfg, dataset.class_names)
+    original = Detector(changed(faster.cfg, FAST_RCNN | {"MODEL.WEIGHTS": ""}), faster.class_names)
+    weights = faster.model.state_dict()
+    original.model.load_state_dict({key: weights[key] for key in original.model.state_dict()})
+
+    records = spread(dataset.records, args.pictures)
+    propose, count = original.edge_boxes, original.cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
+    boxes = [propose(read_image(x["file_name"])).boxes[:count] for x in track(records, "Proposing")]
+    pictures = [read_image(x["file_name"]) for x in spread(records, args.timed)]
+    runs: list[Runner] = [
+        propose,
+        lambda pixels: original([pixels]),
+        lambda pixels: faster([pixels]),
+    ]
+    # A GPU records a graph for each shape of picture, and a CPU needs one call.
+    on_cpu = faster.cfg.MODEL.DEVICE == "cpu"
+    side_by_side(runs, pictures, 1 if on_cpu else 2 * len(pictures), 1)
+    times = side_by_side(runs, pictures, len(pictures), args.rounds)
+    return {
+        "title": f"{propose}, {sum(map(len, boxes)) / len(boxes):.0f} a picture",
+        "pictures": len(records),
+        "recall": proposal_recall(records, boxes),
+        "device": faster.cfg.MODEL.DEVICE,
+        "ms": times,
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    option = parser.add_argument
+    option("data", metavar="DATA")
+    option("--split", metavar="S", help="default: the validation split")
+    option("--model", metavar="DIR", help="a trained Faster R-CNN, whose weights both then run")
+    option("--config-file", default="configs/recipes/paper.yaml", help="else this, heads untrained")
+    option("--pictures", type=int, default=500, metavar="N", help="to measure recall on")
+    option("--timed", type=int, default=20, metavar="N", help="pictures to time")
+    option("--rounds", type=int, default=3, metavar="N")
+    option("--set", nargs="+", default=[], metavar="KEY VALUE", help="config keys to change")
+    args = parser.parse_args(argv)
+    if min(args.pictures, args.timed, args.rounds) < 1:
+        parser.error("--pictures, --timed and --rounds must be at least 1")
+    setup_logging()
+    with plain_errors():
+        found = measure(args)
+    print_table(
+        f"Recall in %, on {found['pictures']} pictures: {found['title']}",
+        list(found["recall"]),
+        [list(found["recall"].values())],
+    )
+    proposals, original, faster = found["ms"]
+    print_table(
+        f"Milliseconds a picture; ours on {found['device']}, the paper's on a Tesla V100",
+        ["", "EdgeBoxes alone", "original ILOD", "Faster ILOD", "ratio"],
+        [
+            ["ours", proposals, original, faster, original / faster],
+            ["paper", None, *DETECTION_MS, DETECTION_MS[0] / DETECTION_MS[1]],
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
