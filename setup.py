@@ -20,11 +20,12 @@ setup(
     entry_points={"console_scripts": ["ilod = ilod.cli.main:main"]},
     # Detectron2 is not on PyPI, and it brings the PyTorch and torchvision that it was built for.
     install_requires=[
+        "filelock>=3.13,<5",
         "huggingface_hub>=0.30,<3",
         "jinja2>=3.1,<4",
         "matplotlib>=3.8,<4",
         "numpy>=1.26,<3",
-        "pillow>=10.1,<14",
+        "pillow>=11.3,<14",
         "pycocotools>=2.0.7,<3",
         "pydantic>=2.5,<3",
         "pyyaml>=6,<7",

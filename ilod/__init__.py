@@ -41,7 +41,7 @@ def require_detectron2() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("data", "losses"):
+    if name in ("data", "losses", "methods"):
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

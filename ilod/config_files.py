@@ -3,22 +3,18 @@
 import ast
 import importlib
 import importlib.util
-import io
-import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
 from detectron2.config import CfgNode, get_cfg
 
 from .config import add_ilod_config
+from .config_yaml import read_yaml
 from .devices import default_device
 from .errors import InputError
-from .modeling.support import require_two_stage
 from .settings import flatten, lookup
 
 __all__ = [
@@ -28,7 +24,6 @@ __all__ = [
     "load_config",
     "merge",
     "override",
-    "read_yaml",
 ]
 
 SHIPPED = Path(__file__).parent / "configs"
@@ -73,41 +68,6 @@ def _follow_command_line(cfg: CfgNode, given: set[str]) -> None:
     for solver, section in ("SOLVER", "SOLVER"), ("ILOD.INCREMENT", "INCREMENT"):
         if f"{solver}.MAX_ITER" in given and f"ILOD.{section}.EPOCHS" not in given:
             cfg.ILOD[section].EPOCHS = 0.0
-
-
-class _PlainYaml(CfgNode):
-    @classmethod
-    def _open_cfg(cls, filename: str) -> io.BytesIO:
-        # Older Detectron2 tagged the tuples that it dumped. As lists they mean the same.
-        text = Path(filename).read_bytes().replace(b"!!python/tuple", b"")
-        # Early, since RetinaNet's config has Python code in it, which would hide the real cause.
-        for architecture in re.findall(rb"(?m)^ +META_ARCHITECTURE:\W*(\w+)", text):
-            require_two_stage(architecture.decode())
-        return io.BytesIO(text)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """A config file's tree, with its _BASE_ files. Unlike Detectron2's reader it runs no code."""
-    if path.suffix == ".py":
-        raise InputError(f"{path} is a LazyConfig, which ilod cannot read. Use a YAML config.")
-    with _reading(path):
-        tree = _PlainYaml.load_yaml_with_base(str(path), allow_unsafe=False)
-        flatten(tree)
-    return tree
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}.") from error
-    except RecursionError as error:
-        raise InputError(f"{path}: it includes itself, by _BASE_ or an alias.") from error
-    except (yaml.YAMLError, ValueError, TypeError, AttributeError, AssertionError) as error:
-        raise InputError(f"{path} is not a YAML file of config keys: {error}") from error
 
 
 def override(cfg: CfgNode, pairs: Sequence[Any]) -> None:

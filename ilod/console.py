@@ -30,6 +30,7 @@ class _Warnings(logging.Handler):
 def setup_logging(quiet: bool = False) -> None:
     """Show warnings only, and leave Detectron2's detail to `logging_to`."""
     console.quiet = quiet
+    logging.raiseExceptions = False  # On a full disk, the log is not the error to report.
     for logger in map(logging.getLogger, _LOGGERS):
         logger.setLevel(logging.INFO)
         logger.handlers = [_Warnings(logging.WARNING)]

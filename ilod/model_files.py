@@ -12,7 +12,8 @@ import detectron2
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 
-from .config_files import default_config, merge, read_yaml
+from .config_files import default_config, merge
+from .config_yaml import read_yaml
 from .data import class_key
 from .data.readers.text import read_lines
 from .errors import InputError

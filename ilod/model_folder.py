@@ -12,7 +12,9 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
+from .config_yaml import read_yaml
 from .data import class_key
+from .data.readers.text import read_bytes
 from .errors import InputError
 from .files import write_json, write_text
 from .settings import changed, differences, flatten, lookup
@@ -78,11 +80,11 @@ class ModelFolder:
 
     def _read(self) -> dict[str, Any]:
         try:
-            content = json.loads(self.manifest.read_bytes())
+            content = json.loads(read_bytes(self.manifest))
             if content["format_version"] > FORMAT_VERSION:
                 raise ValueError("a newer ilod wrote it; upgrade ilod")
             return {key: list(content[key]) for key in ("class_names", "steps")}
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"{self.manifest} cannot be read: {error}") from error
 
     def describe(self, cfg: CfgNode, class_names: Sequence[str], steps: list[dict]) -> None:
@@ -111,7 +113,7 @@ def require_compatible(weights: str, cfg: CfgNode, class_names: Sequence[str] | 
                 f"Class {index} of {weights} is {old!r}, but that of the training data is {new!r}. "
                 "The data's classes must begin with the model's, in the model's order."
             )
-    saved = CfgNode(CfgNode.load_yaml_with_base(str(folder.config), allow_unsafe=False))
+    saved = read_yaml(folder.config)
     before, now = (flatten({key: lookup(tree, key) for key in _MEANING}) for tree in (saved, cfg))
     if changes := differences(before, now):
         raise InputError(f"{weights} was trained with other settings: {'; '.join(changes)}.")

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from .limits import require_size
+
 __all__ = ["read_pickle"]
 
 _ALLOWED = re.compile(
@@ -24,5 +26,6 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 def read_pickle(path: Path) -> Any:
     """Plain values and NumPy arrays only. A damaged file can raise any exception."""
+    require_size(path, "weights")
     with path.open("rb") as file:
         return _ArrayUnpickler(file, encoding="latin1").load()

@@ -1,6 +1,7 @@
 """Reading weights, and loading them strictly: what does not fit the model is an error."""
 
 import re
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
 from .errors import InputError
+from .limits import require_size
 from .pickles import read_pickle
 
 __all__ = ["count_classes", "grow_head", "load_backbone", "load_strictly", "read_checkpoint"]
@@ -42,6 +44,7 @@ def read_checkpoint(name: str) -> dict[str, Any]:
     """
     path = _locate(name)
     try:
+        require_size(path, "weights", _unpacked_size(path))
         if path.suffix == ".safetensors":
             from safetensors.torch import load_file
 
@@ -57,12 +60,21 @@ def read_checkpoint(name: str) -> dict[str, Any]:
             for key, value in content["model"].items()
             if not _SETTINGS.fullmatch(key) and not key.endswith("_momentum")
         }
+    except InputError:
+        raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise InputError(
             f"{name} is damaged, or is not a checkpoint of tensors and plain values "
             f"({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})."
         ) from error
     return content
+
+
+def _unpacked_size(path: Path) -> int:
+    if not zipfile.is_zipfile(path) or path.suffix in (".pkl", ".safetensors"):
+        return path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
 
 
 def _locate(name: str) -> Path:

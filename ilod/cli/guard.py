@@ -1,11 +1,12 @@
 """Turning the errors that a user can mend into a message and an exit status."""
 
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import InputError
+from ..errors import InputError, Interrupted
 
 __all__ = ["plain_errors"]
 
@@ -24,6 +25,13 @@ def plain_errors() -> Iterator[None]:
         if error.name != "detectron2":
             raise
         sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+    except KeyboardInterrupt as stop:
+        print(f"Interrupted. {stop}".strip(), file=sys.stderr)
+        sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT))
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # PyTorch's, which may not be loaded.
+            raise
+        sys.exit(
+            "Error: the GPU ran out of memory. Lower SOLVER.IMS_PER_BATCH, ILOD.TEST_BATCH or "
+            "ILOD.CACHE_GB; or else MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE or INPUT.MIN_SIZE_TRAIN."
+        )

@@ -1,10 +1,12 @@
 """Detectron2's usual command line, for a whole protocol."""
 
 from argparse import Namespace
+from functools import partial
 
 from .. import require_detectron2
 from ..errors import InputError
 from .guard import plain_errors
+from .processes import in_every_process
 
 __all__ = ["main"]
 
@@ -20,30 +22,25 @@ Change some keys:
 def main(argv: list[str] | None = None) -> None:
     with plain_errors():
         require_detectron2()
-        from detectron2.engine import default_argument_parser, launch
+        from detectron2.engine import default_argument_parser
 
-        args = default_argument_parser(_EXAMPLES).parse_args(argv)
+        parser = default_argument_parser(_EXAMPLES)
+        parser.set_defaults(dist_url="auto")
+        args = parser.parse_args(argv)
         if not args.config_file:
             raise InputError("Name a config with --config-file, such as configs/voc/15+5.yaml.")
-        where = args.num_machines, args.machine_rank, args.dist_url
-        launch(_work, max(args.num_gpus, 1), *where, args=(args,))
+        where = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url
+        in_every_process(partial(_work, args), args.opts, *where)
 
 
 def _work(args: Namespace) -> None:
-    from detectron2.utils import comm
-
     from ..config_files import load_config
-    from ..console import say, setup_logging
+    from ..console import say
     from ..engine.run import run
     from ..report.terminal import print_results
 
-    with plain_errors():
-        setup_logging(quiet=not comm.is_main_process())
-        cfg = load_config(args.config_file, args.opts)
-        results = run(cfg, resume=args.resume, eval_only=args.eval_only)
-        if comm.is_main_process() and results["steps"]:
-            print_results([results])
-            say(
-                "\nSaved "
-                + " and ".join(results[key] for key in ("file", "report") if key in results)
-            )
+    cfg = load_config(args.config_file, args.opts)
+    results = run(cfg, resume=args.resume, eval_only=args.eval_only)
+    if results["steps"]:
+        print_results([results])
+        say("\nSaved " + " and ".join(results[key] for key in ("file", "report") if key in results))

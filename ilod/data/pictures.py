@@ -15,11 +15,19 @@ from torch import Tensor
 from ..devices import to_device
 from ..errors import InputError
 from .readers.dataset import Record
-from .readers.images import read_image
+from .readers.images import read_image, verify_image
 
-__all__ = ["PictureStore", "is_reversed", "resize", "resized_shape"]
+__all__ = ["PictureStore", "is_reversed", "require_readable", "resize", "resized_shape"]
 
 _BATCHES_AHEAD = 4
+
+
+def require_readable(records: Sequence[Record]) -> None:
+    """Decode every picture once, so that a damaged one stops a run before it has begun."""
+    files = list(dict.fromkeys(record["file_name"] for record in records))
+    with ThreadPoolExecutor() as pool:
+        for start in range(0, len(files), 1000):
+            list(pool.map(verify_image, files[start : start + 1000]))
 
 
 def is_reversed(image_format: str) -> bool:

@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ..files import write_text
-
 __all__ = ["CLASSES", "draw_scenes"]
 
 
@@ -35,14 +33,15 @@ _SMOOTH = 3  # Drawn this many times too large, and shrunk.
 def draw_scenes(root: Path, splits: Mapping[str, int], seed: int = 0) -> None:
     """Write so many scenes for each split. Every scene mixes the classes at random."""
     random = np.random.default_rng(seed)
-    (root / "JPEGImages").mkdir(parents=True, exist_ok=True)
+    for folder in "JPEGImages", "Annotations", "ImageSets/Main":
+        (root / folder).mkdir(parents=True, exist_ok=True)
     for split, count in splits.items():
         names = [f"{split}_{number:04d}" for number in range(count)]
         for name in names:
             picture, objects = _scene(random)
             picture.save(root / "JPEGImages" / f"{name}.jpg", quality=92)
-            write_text(root / "Annotations" / f"{name}.xml", _annotation(picture.size, objects))
-        write_text(root / "ImageSets" / "Main" / f"{split}.txt", "\n".join(names) + "\n")
+            (root / "Annotations" / f"{name}.xml").write_text(_annotation(picture.size, objects))
+        (root / "ImageSets/Main" / f"{split}.txt").write_text("\n".join(names) + "\n")
 
 
 def _scene(random: np.random.Generator) -> tuple[Image.Image, list[tuple[str, np.ndarray]]]:

@@ -1,5 +1,7 @@
 """Checkpoints that load strictly, are written whole or not at all, and hold a stock detector."""
 
+import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,13 @@ from detectron2.checkpoint import DetectionCheckpointer
 from torch import nn
 
 from ..errors import InputError
-from ..files import replacing, write_text
+from ..files import write_bytes, write_text
 from ..weights import count_classes, load_strictly, read_checkpoint
 
 __all__ = ["Checkpointer", "detector_state", "save_checkpoint"]
 
 _METHOD = "method."
+_PERIODIC = re.compile(r"model_\d{7}\.pth")
 
 
 def detector_state(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -25,21 +28,39 @@ def detector_state(model: nn.Module) -> dict[str, torch.Tensor]:
 def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
     if not all(x.isfinite().all() for x in content["model"].values()):
         raise FloatingPointError(f"Training diverged: {path} would hold weights that are NaN.")
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        torch.save(content, file)
+    serialized = io.BytesIO()  # Writing by itself, PyTorch would not say that a disk is full.
+    torch.save(content, serialized)
+    write_bytes(path, serialized.getbuffer())
 
 
 class Checkpointer(DetectionCheckpointer):
-    """A method's own state is kept under "method", so that stock Detectron2 loads "model" whole."""
+    """A method's own state is kept under "method", so that stock Detectron2 loads "model" whole.
+
+    Of the periodic checkpoints that this run wrote, before a resume too, the last `KEEP` stay.
+    """
+
+    KEEP = 2
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.written: list[str] = []
 
     def save(self, name: str, **kwargs: Any) -> None:
-        if self.save_dir and self.save_to_disk:
-            content = {key: item.state_dict() for key, item in self.checkpointables.items()}
-            content |= {"model": detector_state(self.model), "method": self._method_state()}
-            path = Path(self.save_dir, f"{name}.pth")
-            self.logger.info("Saving checkpoint to %s", path)
-            save_checkpoint(path, content | kwargs)
-            self.tag_last_checkpoint(path.name)
+        if not (self.save_dir and self.save_to_disk):
+            return
+        path = Path(self.save_dir, f"{name}.pth")
+        if _PERIODIC.fullmatch(path.name) and path.name not in self.written:
+            self.written.append(path.name)
+        content = {key: item.state_dict() for key, item in self.checkpointables.items()}
+        content |= {"model": detector_state(self.model), "method": self._method_state()}
+        self.logger.info("Saving checkpoint to %s", path)
+        save_checkpoint(path, content | {"written": self.written} | kwargs)
+        self.tag_last_checkpoint(path.name)
+        self.prune(self.KEEP)
+
+    def prune(self, keep: int) -> None:
+        while self.save_to_disk and len(self.written) > keep:
+            Path(self.save_dir, self.written.pop(0)).unlink(missing_ok=True)
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
         write_text(Path(self.save_dir, "last_checkpoint"), last_filename_basename)
@@ -48,11 +69,12 @@ class Checkpointer(DetectionCheckpointer):
         if not path:
             return {}
         content = read_checkpoint(str(path))
-        state = content.pop("model")
+        state, method = content.pop("model"), self._method_state()
         if count_classes(state) is None:
             raise InputError(f"{path} does not hold a detector's weights.")
-        resuming = checkpointables is None
-        method = content.pop("method", {}) if resuming else self._method_state()
+        if checkpointables is None:  # A resume.
+            method = content.pop("method", {})
+            self.written = list(filter(_PERIODIC.fullmatch, content.pop("written", ())))
         load_strictly(self.model, state | method, str(path))
         for key in self.checkpointables if checkpointables is None else checkpointables:
             if key in content:
@@ -60,4 +82,5 @@ class Checkpointer(DetectionCheckpointer):
         return content
 
     def _method_state(self) -> dict[str, Any]:
-        return {key: x for key, x in self.model.state_dict().items() if key.startswith(_METHOD)}
+        state = self.model.state_dict()
+        return {key: x.cpu() for key, x in state.items() if key.startswith(_METHOD)}

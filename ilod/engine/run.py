@@ -11,6 +11,7 @@ from detectron2.utils import comm
 from ..console import say
 from ..data.catalog import Source, read_split
 from ..data.loaders import registered_records
+from ..data.pictures import require_readable
 from ..errors import InputError
 from ..evaluation.results import with_forgetting
 from ..evaluation.retention import Comparison
@@ -19,6 +20,7 @@ from ..methods import get_method
 from ..model_folder import require_compatible
 from ..report.pictures import save_regressions
 from ..weights import count_classes, read_checkpoint
+from .locks import locked
 from .plan import output_folder, plan, require_labels
 from .provenance import identity
 from .publish import publish
@@ -45,11 +47,24 @@ def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[
     to_train = [i for i in indices if not eval_only and i != given and chosen in (-1, i)]
     _preflight(cfg, stages, to_train, 0 if has_protocol else known or 0)
 
-    rows: list[dict[str, Any]] = []
-    for index in indices:
+    with locked(output_folder(cfg)):
+        return _carry_out(cfg, stages, given, to_train, resume, eval_only)
+
+
+def _carry_out(
+    cfg: CfgNode,
+    stages: list[Stage],
+    given: int | None,
+    to_train: list[int],
+    resume: bool,
+    eval_only: bool,
+) -> dict[str, Any]:
+    has_protocol, rows = bool(cfg.ILOD.PROTOCOL.INCREMENTS), []
+    chosen = cfg.ILOD.STEP if has_protocol else -1
+    for index in range(given or 0, len(stages)):
         stage, trained = stages[index], False
         if index == given:
-            stage.adopt(weights)
+            stage.adopt(cfg.MODEL.WEIGHTS)
         elif index in to_train:
             trained = stage.train(resume)
         elif not _stands(cfg, stage, index, chosen, eval_only):
@@ -119,11 +134,11 @@ def _evaluate_given(cfg: CfgNode, stages: list[Stage], index: int) -> dict[str, 
 
 def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int], known: int) -> None:
     """Find what is wrong with any step's data before the first step trains, and show the plan."""
-    registered_records(stages[-1].cfg.DATASETS.TEST)
+    pictures_used = registered_records(stages[-1].cfg.DATASETS.TEST)
     lines = []
     for index in to_train:
         stage, solver = stages[index], scheduled(stages[index].cfg).SOLVER
-        registered_records(stage.cfg.DATASETS.TRAIN)
+        pictures_used += registered_records(stage.cfg.DATASETS.TRAIN)
         known = len(stages[index - 1].class_names) if index else known
         pictures = require_labels(stage, known)
         lines.append(
@@ -137,6 +152,8 @@ def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int], known: in
                 logger.warning(
                     "%s, %s: %d problems, such as %s", path, split, len(problems), problems[0]
                 )
+    if not all(stages[index].folder.finished for index in to_train):
+        require_readable(pictures_used)
     for line in lines:
         say(line)
 

@@ -15,11 +15,13 @@ from ..console import logging_to, say
 from ..detector import Detector
 from ..errors import InputError
 from ..evaluation.retention import STILL_FOUND
-from ..files import write_json, write_text
+from ..files import remove_leftovers, write_json, write_text
 from ..methods import get_method
 from ..model_folder import ModelFolder
 from ..settings import changed, differences
 from .checkpointer import detector_state, save_checkpoint
+from .launch import any_process
+from .locks import locked
 from .progress import ProgressHook
 from .provenance import evaluation_inputs, training_inputs
 from .trainer import IncrementalTrainer
@@ -62,23 +64,22 @@ class Stage:
 
         `prepare` is called once the folder is known to be this training's.
         """
-        if not self._begin(training_inputs(self.cfg, self.class_names, self.base), resume):
-            return False
-        prepare()
-        cfg = self.cfg
-        seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + comm.get_rank())
-        torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
-        with logging_to(self.folder.path / "log.txt"):
-            trainer = _Trainer(cfg, self.deployed)
-            trainer.resume_or_load(resume)
-            if comm.is_main_process():
-                trainer.register_hooks([ProgressHook(self.title)])
-            trainer.train()
-        if comm.is_main_process():
-            for name in "last_checkpoint", "model_" + "[0-9]" * 7 + ".pth":
-                for checkpoint in self.folder.path.glob(name):
-                    checkpoint.unlink()
-        comm.synchronize()
+        inputs = training_inputs(self.cfg, self.class_names, self.base)
+        with locked(self.folder.path, shared=True):
+            if not self._begin(inputs, resume):
+                return False
+            prepare()
+            cfg = self.cfg
+            seed_all_rng(None if cfg.SEED < 0 else cfg.SEED)
+            torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+            with logging_to(self.folder.path / "log.txt"):
+                trainer = _Trainer(cfg, self.deployed)
+                trainer.resume_or_load(resume)
+                if comm.is_main_process():
+                    trainer.register_hooks([ProgressHook(self.title)])
+                trainer.train()
+            trainer.checkpointer.prune(keep=0)
+            comm.synchronize()
         return True
 
     def adopt(self, weights: str) -> None:
@@ -104,13 +105,14 @@ class Stage:
             if folder.finished:
                 say(f"{self.title}: already in {folder.path}")
                 return False
-            if not resume:
+            if not resume and any(folder.path.glob("model_[0-9]*.pth")):
                 raise InputError(
                     f"{folder.path} holds an unfinished training. Pass --resume to go on with it, "
                     "or delete the folder to start again."
                 )
         comm.synchronize()
         if comm.is_main_process():
+            remove_leftovers(folder.path)
             write_json(self._record, inputs)
             write_text(folder.path / "training.yaml", self.cfg.dump())
         return True
@@ -144,9 +146,10 @@ class Stage:
         detector = self.detector()
         inputs = evaluation_inputs(detector.cfg, self.class_names, dataset)
         path = self.folder.path / "evaluation.json"
-        stored = json.loads(path.read_bytes()) if path.is_file() else {}
-        comm.synchronize()
-        if stored.get("inputs") == inputs and self.detections.is_file() and not again:
+        stored = (
+            json.loads(path.read_bytes()) if path.is_file() and self.detections.is_file() else {}
+        )
+        if not any_process(again or stored.get("inputs") != inputs):
             return stored["results"]
         results, found = detector.evaluate(dataset, f"{self.title}: evaluating")
         if comm.is_main_process():

@@ -1,15 +1,18 @@
 """Detectron2's DefaultTrainer around the batched step."""
 
+import logging
 import time
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
+from detectron2.engine import DefaultTrainer, SimpleTrainer, TrainerBase
 from detectron2.utils import comm
+from detectron2.utils.logger import setup_logger
 from torch import nn
 from torch.optim import Optimizer
 
@@ -18,10 +21,12 @@ from ..errors import InputError
 from ..evaluation.coco import build_evaluator
 from ..evaluation.evaluator import IncrementalEvaluator
 from ..model_folder import ModelFolder
-from ..rcnn import IncrementalRCNN, build_incremental, training_classes
+from ..rcnn import build_incremental, training_classes
 from ..settings import changed
 from . import solver
 from .checkpointer import Checkpointer
+from .interruption import SaveOnSignal
+from .launch import broadcast_model
 from .monitor import LossMonitor
 from .update import Update
 
@@ -49,41 +54,49 @@ class IncrementalTrainer(DefaultTrainer):
         data = {"DATASETS": cfg.DATASETS, "OUTPUT_DIR": cfg.OUTPUT_DIR}
         self._deployed = changed(deployed or cfg, data)
         cfg = solver.scheduled(cfg)
-        super().__init__(changed(cfg, {"SOLVER.AMP.ENABLED": False}))  # ILOD.PRECISION decides.
-
-    @property
-    def student(self) -> IncrementalRCNN:
-        """The model, without a DistributedDataParallel around it."""
-        return self.model.module if hasattr(self.model, "module") else self.model
-
-    def build_hooks(self) -> list[HookBase | None]:
-        # The first chance to replace the checkpointer, before a hook takes hold of it.
-        self.checkpointer = Checkpointer(
-            self.model, self.cfg.OUTPUT_DIR, trainer=weakref.proxy(self)
-        )
-        built = super().build_hooks()
-        for hook in built:
-            if isinstance(hook, hooks.PeriodicCheckpointer):
-                hook.max_to_keep = 2
-        return built
+        # As DefaultTrainer's constructor, but with no DistributedDataParallel and no AMPTrainer.
+        TrainerBase.__init__(self)
+        if not logging.getLogger("detectron2").isEnabledFor(logging.INFO):
+            setup_logger()
+        self.cfg = cfg = self.auto_scale_workers(cfg, comm.get_world_size())
+        model = self.build_model(cfg)
+        broadcast_model(model)
+        optimizer = self.build_optimizer(cfg, model)
+        self._trainer = SimpleTrainer(model, self.build_train_loader(cfg), optimizer)
+        self.scheduler = self.build_lr_scheduler(cfg, optimizer)
+        self.checkpointer = Checkpointer(model, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
+        self.max_iter = cfg.SOLVER.MAX_ITER
+        self._seed = cfg.SEED if cfg.SEED >= 0 else int(comm.shared_random_seed())
+        self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
         """Go on from the last checkpoint, if asked. The model was built with MODEL.WEIGHTS."""
         if resume and self.checkpointer.has_checkpoint():
             self.checkpointer.load(self.checkpointer.get_checkpoint_file())
             self.start_iter = self.iter + 1
-            if isinstance(self.data_loader, TrainLoader):
-                self.data_loader.start = self.start_iter
 
     def before_train(self) -> None:
+        if isinstance(self.data_loader, TrainLoader):
+            self.data_loader.seed, self.data_loader.start = self._seed, self.start_iter
         self._monitor = LossMonitor()
         self._update = Update(self.model, self.optimizer, self.cfg.ILOD.SOLVER.CLIP_NORM)
-        self.student.method.before_train(self)
+        self.model.method.before_train(self)
+        self.register_hooks([SaveOnSignal()])
         super().before_train()
+        if self.start_iter >= self.max_iter:  # It may have been stopped just after its last save.
+            self._describe()
 
     def run_step(self) -> None:
         assert self.model.training, "The model was left in eval mode."
         self._trainer.iter = self.iter
+        # Samples depend on the iteration alone, so a resume needs no process's random state.
+        device, key = self.model.device, [self._seed, comm.get_rank(), self.iter, 1]
+        random = (
+            torch.cuda.default_generators[device.index]
+            if device.type == "cuda"
+            else torch.default_generator
+        )
+        random.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
         start = time.perf_counter()
         inputs = next(self._trainer._data_loader_iter)
         self.storage.put_scalar("data_time", time.perf_counter() - start)
@@ -93,13 +106,15 @@ class IncrementalTrainer(DefaultTrainer):
     def after_step(self) -> None:
         last = self.iter == self.max_iter - 1
         if last:
-            self.student.method.after_train(self)
+            self.model.method.after_train(self)
         super().after_step()
-        if last and comm.is_main_process():
+        if last:
             self._describe()
 
     def _describe(self) -> None:
-        student, cfg = self.student, self.cfg
+        if not comm.is_main_process():
+            return
+        student, cfg = self.model, self.cfg
         count, known = student.roi_heads.num_classes, student.num_old_classes
         names = list(training_classes(cfg) or map(str, range(count)))
         steps = [{"method": "given", "new_classes": names[:known]}] if known else []
@@ -116,28 +131,16 @@ class IncrementalTrainer(DefaultTrainer):
 
     def state_dict(self) -> dict[str, Any]:
         """Detectron2 0.6 leaves the optimizer out. The finished model needs none."""
-        state = TrainerBase.state_dict(self)
+        state = TrainerBase.state_dict(self) | {"seed": self._seed}
         if self.iter + 1 < self.max_iter:
             state["_trainer"] = {"iteration": self.iter, "optimizer": self.optimizer.state_dict()}
-            state["random"] = self._generator.get_state()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         TrainerBase.load_state_dict(self, state)
+        self._seed = state.get("seed", self._seed)
         if "_trainer" in state:
             self.optimizer.load_state_dict(state["_trainer"]["optimizer"])
-        same_device = len(state.get("random", ())) == len(self._generator.get_state())
-        if same_device and comm.is_main_process():
-            self._generator.set_state(state["random"])
-
-    @property
-    def _generator(self) -> torch.Generator:
-        device = self.student.device
-        return (
-            torch.cuda.default_generators[device.index]
-            if device.type == "cuda"
-            else torch.default_generator
-        )
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:

@@ -5,25 +5,28 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from detectron2.utils import comm
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from ..modeling.batch import Batch
 from ..rcnn import IncrementalRCNN
+from .launch import average_gradients
 
 __all__ = ["Scalars", "Update"]
 
 
 class Scalars(NamedTuple):
     names: list[str]
-    values: Tensor  # On the device, and valid until the next iteration.
+    values: Tensor  # On the device.
 
 
 class Update:
     """Call it with a batch from a loader to train on that batch.
 
     On a GPU the iteration is replayed as a CUDA graph if the method allows it. The optimizer is
-    part of the graph if it is one of PyTorch's fused ones; any other steps after the replay.
+    part of the graph if it is one of PyTorch's fused ones, in a run of one process. Otherwise it
+    steps after the replay, on gradients averaged over the processes.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, clip_norm: float = 0.0) -> None:
@@ -36,17 +39,22 @@ class Update:
         bare = type(model) is IncrementalRCNN and not _hooked(model)
         if bare and model.method.capturable and (replayer := model.runtime().replayer):
             return self._replay(model, replayer, inputs)
-        return self._iterate(lambda: model(inputs), self.optimizer.step)
+        return _stacked(self._step(self._backward(model(inputs))))
 
-    def _iterate(self, forward: Callable[[], dict[str, Tensor]], step: Callable) -> Scalars:
+    def _backward(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
-        scalars = dict(forward())
-        scalars["total_loss"] = torch.stack(list(scalars.values())).sum()
-        scalars["total_loss"].backward()
+        total = torch.stack(list(losses.values())).sum()
+        total.backward()
+        return {name: x.detach() for name, x in (losses | {"total_loss": total}).items()}
+
+    def _step(self, scalars: dict[str, Tensor]) -> dict[str, Tensor]:
+        average_gradients(self._weights)
         if self.clip_norm > 0:
-            scalars["grad_norm"] = nn.utils.clip_grad_norm_(self._weights, self.clip_norm)
-        step()
-        return Scalars(list(scalars), torch.stack(list(scalars.values())).detach())
+            scalars = scalars | {
+                "grad_norm": nn.utils.clip_grad_norm_(self._weights, self.clip_norm)
+            }
+        self.optimizer.step()
+        return scalars
 
     @property
     def _weights(self) -> list[Tensor]:
@@ -55,12 +63,11 @@ class Update:
     def _replay(self, model: IncrementalRCNN, replayer: Callable, inputs: list[dict]) -> Scalars:
         optimizer, weights = self.optimizer, self._weights
         fused = type(optimizer) in (SGD, AdamW) and optimizer.defaults["fused"]
-        inside = bool(fused and optimizer.defaults.get("capturable", True))
+        inside = fused and optimizer.defaults.get("capturable", True) and comm.get_world_size() == 1
 
-        def iterate(*tensors: Tensor) -> tuple[Scalars, list[Tensor | None]]:
-            step = optimizer.step if inside else lambda: None
-            scalars = self._iterate(lambda: model.losses(Batch(*tensors)), step)
-            return scalars, [weight.grad for weight in weights]
+        def iterate(*tensors: Tensor) -> tuple[dict[str, Tensor], list[Tensor | None]]:
+            scalars = self._backward(model.losses(Batch(*tensors)))
+            return self._step(scalars) if inside else scalars, [weight.grad for weight in weights]
 
         model.visualize(inputs)
         batch = model.collate(inputs)
@@ -71,9 +78,7 @@ class Update:
             scalars, grads = replayer(iterate, batch, (self, len(weights)))
         for weight, grad in zip(weights, grads, strict=True):  # Each graph has its own.
             weight.grad = grad
-        if not inside:
-            optimizer.step()
-        return scalars
+        return _stacked(scalars if inside else self._step(scalars))
 
     def _settings(self) -> str:
         """What a graph would freeze of the optimizer. If a hook changes it, a new graph is due."""
@@ -94,6 +99,10 @@ class Update:
         finally:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
+
+
+def _stacked(scalars: dict[str, Tensor]) -> Scalars:
+    return Scalars(list(scalars), torch.stack(list(scalars.values())))
 
 
 def _hooked(model: nn.Module) -> bool:

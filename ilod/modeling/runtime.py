@@ -41,6 +41,9 @@ class Runtime:
         modules = [part for model in (student, teacher) if model for part in _modules(model)]
         # A graph would skip the Python code of a user's own module, which may do anything.
         stock = all(type(part).__module__.startswith(("torch.", "detectron2.")) for part in modules)
+        stock &= not any(
+            part.training and "SyncBatchNorm" in type(part).__name__ for part in modules
+        )
         capturable = student.device.type == "cuda" and kernels.capturable and stock
         self.replayer = Replayer(CudaRecorder()) if cuda_graphs and capturable else None
         self._watched = [tensor for module in modules for tensor in _foldable(module)]

@@ -25,12 +25,12 @@ _CHOICES = {
 }
 
 
-def require_two_stage(architecture: str) -> None:
+def require_two_stage(architecture: str, where: str = "") -> None:
     if architecture not in ("GeneralizedRCNN", "IncrementalRCNN"):
         raise InputError(
-            f"MODEL.META_ARCHITECTURE is {architecture}, which ilod cannot teach. Its methods "
-            "distil region proposals and a box head, so it needs a GeneralizedRCNN: Faster, Mask, "
-            "Keypoint or Cascade R-CNN."
+            f"{where}MODEL.META_ARCHITECTURE is {architecture}, which ilod cannot teach. Its "
+            "methods distil region proposals and a box head, so it needs a GeneralizedRCNN: "
+            "Faster, Mask, Keypoint or Cascade R-CNN."
         )
 
 

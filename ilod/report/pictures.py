@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from detectron2.utils import comm
 from PIL import Image
 
 from ..data import read_image
@@ -47,8 +48,9 @@ def draw_found(
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
-    with replacing(path) as temporary:
-        picture.save(temporary, quality=90)
+    if comm.is_main_process():
+        with replacing(path) as temporary:
+            picture.save(temporary, quality=90)
 
 
 def save_regressions(

@@ -9,6 +9,7 @@ from ..config_files import import_user_code, override
 from ..console import say
 from ..data.protocol import relabel
 from ..detector import Detector
+from ..engine.locks import locked
 from ..engine.publish import publish
 from ..errors import InputError
 from ..methods import get_method
@@ -76,8 +77,11 @@ def add(
             logger.warning("%s", note)
         say(f"The old model's detections are in {out / 'old_model.jpg'}")
 
-    stage.train(resume, prepare)
     sets = {"validation": lesson.val} | {
         name: relabel(x, lesson.class_names) for name, x in checks.items()
     }
-    return publish(out, outcome(stage, cfg.ILOD.METHOD) | judge(old, stage.detector(), sets, out))
+    with locked(out):
+        stage.train(resume, prepare)
+        return publish(
+            out, outcome(stage, cfg.ILOD.METHOD) | judge(old, stage.detector(), sets, out)
+        )

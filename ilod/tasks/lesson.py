@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from detectron2.utils import comm
+
 from ..console import say
 from ..data import Dataset, class_key, find_splits
 from ..data.catalog import register
 from ..data.holdout import hold_out, source_picture
+from ..data.pictures import require_readable
 from ..data.protocol import relabel
 from ..data.readers.dataset import Record
 from ..errors import InputError
@@ -39,7 +42,8 @@ class Lesson:
 
     def save_split(self, path: Path) -> None:
         sides = {"train": self.train, "val": self.val}
-        write_json(path, {k: [x["file_name"] for x in v] for k, v in sides.items()})
+        if comm.is_main_process():
+            write_json(path, {k: [x["file_name"] for x in v] for k, v in sides.items()})
 
     def announce(self) -> None:
         for title, names in ("New", self.new), ("Known", self.known), ("Ignored", self.ignored):
@@ -89,6 +93,7 @@ def prepare_lesson(
         validation = replace(
             dataset, records=[x for x in dataset.records if x["file_name"] in files]
         )
+    require_readable([*train, *validation.records, *withheld])
     return Lesson(names, new, known, ignored, train, relabel(validation, names))
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.utils import comm
 
 from ..config_files import SHIPPED, load_config, override
-from ..devices import default_device
+from ..devices import chosen_device
 from ..engine.solver import for_increment
 from ..errors import InputError
 from ..settings import changed
@@ -19,10 +20,10 @@ _SMALL_PICTURES = 400  # Up to this short side, a model trains on a CPU as it wo
 
 
 def for_training(preset: str | None, settings: Sequence[Any]) -> CfgNode:
-    preset = preset or ("small" if _device(settings) == "cpu" else "base")
+    preset = preset or ("small" if chosen_device(settings) == "cpu" else "base")
     if preset not in PRESETS:
         raise InputError(f"There is no preset {preset!r}. Choose {' or '.join(PRESETS)}.")
-    cfg = load_config(SHIPPED / PRESETS[preset], ["MODEL.DEVICE", _device(settings)])
+    cfg = load_config(SHIPPED / PRESETS[preset], ["MODEL.DEVICE", chosen_device(settings)])
     fitted = _fit_to_machine(cfg, cpu_iterations=2000)
     if cfg.ILOD.SOLVER.OPTIMIZER == "sgd":
         fitted.SOLVER.BASE_LR *= fitted.SOLVER.IMS_PER_BATCH / cfg.SOLVER.IMS_PER_BATCH
@@ -40,7 +41,7 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     values: dict[str, Any] = {
         section: recipe[section] for section in ("SOLVER", "DATALOADER", "ILOD")
     } | {
-        "MODEL.DEVICE": _device(settings),
+        "MODEL.DEVICE": chosen_device(settings),
         "MODEL.BACKBONE.FREEZE_AT": max(model.MODEL.BACKBONE.FREEZE_AT, 2),
         "MODEL.RPN.PRE_NMS_TOPK_TRAIN": min(rpn.PRE_NMS_TOPK_TRAIN, 6000),
         "MODEL.RPN.POST_NMS_TOPK_TRAIN": min(rpn.POST_NMS_TOPK_TRAIN, 1000),
@@ -56,12 +57,6 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
         "SEED": 0,
     }
     return _finish(_fit_to_machine(changed(model, values), cpu_iterations=200), settings)
-
-
-def _device(settings: Sequence[Any]) -> str:
-    return dict(zip(settings[::2], settings[1::2], strict=False)).get(
-        "MODEL.DEVICE", default_device()
-    )
 
 
 def _fit_to_machine(cfg: CfgNode, cpu_iterations: int) -> CfgNode:
@@ -80,7 +75,9 @@ def _fit_to_machine(cfg: CfgNode, cpu_iterations: int) -> CfgNode:
             values["SOLVER.IMS_PER_BATCH"] = next(
                 (n for n in (8, 4, 2) if n * per_picture < gigabytes), 1
             )
-    return changed(cfg, values)
+    cfg = changed(cfg, values)
+    cfg.SOLVER.IMS_PER_BATCH += -cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size()
+    return cfg
 
 
 def _finish(cfg: CfgNode, settings: Sequence[Any]) -> CfgNode:

@@ -6,6 +6,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
+from ..engine.locks import locked
 from ..engine.publish import publish
 from ..engine.stage import Stage
 from ..errors import InputError
@@ -36,10 +37,11 @@ def train(
     stage = lesson_stage(
         "Training", changed(cfg, {"ILOD.METHOD": "finetune"}), lesson, out, base=True
     )
-    stage.train(resume, prepare=lambda: lesson.save_split(stage.folder.split))
     row = {"step": 0, "new_classes": lesson.new, "dataset": "validation", "folder": "."}
-    rows = [row | stage.evaluate(stage.cfg.DATASETS.TEST[0])] if lesson.val else []
-    return publish(out, outcome(stage, None) | {"steps": rows})
+    with locked(out):
+        stage.train(resume, prepare=lambda: lesson.save_split(stage.folder.split))
+        rows = [row | stage.evaluate(stage.cfg.DATASETS.TEST[0])] if lesson.val else []
+        return publish(out, outcome(stage, None) | {"steps": rows})
 
 
 def outcome(stage: Stage, method: str | None) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def from_file(file: str, folders: Folders, root: str | None = None) -> Layout:
 
 def _is_coco(file: str) -> bool:
     """Whether a JSON file is meant as annotations, without parsing what may be gigabytes."""
-    head = read_bytes(file, 2**20).replace(b"\0", b"")  # The zeros are those of UTF-16.
+    head = read_bytes(file, head=2**20).replace(b"\0", b"")  # The zeros are those of UTF-16.
     if not head.strip():  # A failed export, which must be refused and not overlooked.
         return bool(role(stem(file)) or re.search("annotations|instances|coco", stem(file)))
     return _LOOKS_LIKE_COCO.search(head) is not None
@@ -131,7 +131,7 @@ class _File:
             collector.add(file, image_id, picture, size, boxes[key])
 
     def _parse(self) -> Entry:
-        data = read_bytes(self.file)
+        data = read_bytes(self.file, "annotations")
         try:
             document = json.loads(data)
         except UnicodeError as error:

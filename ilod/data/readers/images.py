@@ -9,13 +9,17 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from ...errors import InputError
+from ...limits import MAX_PIXELS
 
-__all__ = ["IMAGE_SUFFIXES", "image_size", "read_image"]
+__all__ = ["IMAGE_SUFFIXES", "image_size", "read_image", "verify_image"]
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp", ".avif"),
     *(".tif", ".tiff", ".jp2", ".ppm", ".pgm"),
 )
+
+# Pillow would try every format that it knows, and hands some to other programs.
+_FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "JPEG2000", "PPM", "AVIF"
 
 # What Pillow's plug-ins raise on a damaged file.
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
@@ -61,11 +65,20 @@ def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
         return (height, width) if turned else (width, height)
 
 
+def verify_image(path: str | os.PathLike[str]) -> None:
+    """Raise if `read_image` would, in less time: a JPEG is decoded at an eighth of its size."""
+    with _opened(path) as image:
+        image.draft(None, (1, 1))
+        image.load()
+
+
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[ImageFile.ImageFile]:
     try:
         # Given a name, Pillow maps uncompressed TIFFs into memory and garbles the rotated ones.
-        with open(path, "rb") as file, Image.open(file) as image:
+        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS // 10**6} megapixels")
             yield image
     except FileNotFoundError:
         raise InputError(f"{path}: image file not found.") from None

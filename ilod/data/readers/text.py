@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from ...errors import InputError
+from ...limits import require_size
 
 __all__ = ["flag", "number", "read_bytes", "read_lines"]
 
@@ -17,10 +18,12 @@ _FLAGS = {
 }
 
 
-def read_bytes(path: str | Path, limit: int = -1) -> bytes:
+def read_bytes(path: str | Path, kind: str = "labels", head: int = -1) -> bytes:
+    """A whole file, which must be within the limit for its `kind`, or only its `head`."""
     try:
+        require_size(path, kind, None if head < 0 else 0)
         with open(path, "rb") as file:
-            return file.read(limit)
+            return file.read(head)
     except OSError as error:
         raise InputError(f"{path}: cannot read the file: {error.strerror}.") from None
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from ...errors import InputError
+from ...limits import require_modest_yaml
 from .collector import Box, Collector
 from .folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folders, name_key, stem, suffix
 from .images import IMAGE_SUFFIXES, image_size
@@ -30,7 +31,7 @@ def find(root: str, folders: Folders) -> Layout | None:
         # The zeros are those of UTF-16.
         file
         for file in files
-        if _HAS_NAMES.search(read_bytes(file, 2**20).replace(b"\0", b""))
+        if _HAS_NAMES.search(read_bytes(file, head=2**20).replace(b"\0", b""))
     ]
     if len(configs) > 1:
         raise InputError(f"{root}: give one of these data sets: {', '.join(configs)}.")
@@ -89,8 +90,9 @@ def _parse(file: str) -> dict[str, Any]:
         rows = (line.partition("=") for _, line in read_lines(file) if not line.startswith("#"))
         return {key.strip(): value.strip() for key, _, value in rows}
     try:
+        require_modest_yaml(text := read_bytes(file, "settings"), file)
         # BaseLoader builds only lists, dicts and strings, so classes like `no` and `007` survive.
-        settings = yaml.load(read_bytes(file), yaml.BaseLoader)
+        settings = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise InputError(f"{file}: malformed YAML, or not saved as UTF-8: {cause}") from None
