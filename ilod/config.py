@@ -45,7 +45,6 @@ def add_ilod_config(cfg: CfgNode) -> None:
     increment.BASE_LR = 0.0  # 0 keeps SOLVER.BASE_LR.
     increment.MAX_ITER = 0  # 0 keeps SOLVER.MAX_ITER.
     increment.EPOCHS = 0.0  # As ILOD.SOLVER.EPOCHS.
-    increment.HEAD_RATE = 1.0  # As ILOD.SOLVER.HEAD_RATE.
 
     distill = ilod.DISTILL = CfgNode()
     distill.FEATURE_WEIGHT = 1.0  # The paper's three lambdas; 0 turns a term off.
@@ -54,12 +53,12 @@ def add_ilod_config(cfg: CfgNode) -> None:
     distill.RPN_THRESHOLD = 0.1  # RPN deltas are distilled where the teacher leads by this logit.
     distill.ROI_CANDIDATES = 128  # Of the teacher's this many best proposals ...
     distill.ROI_SAMPLES = 64  # ... this many are drawn, per image.
+    distill.REHEARSAL_WEIGHT = 1.0  # Of `completion`'s term on the old classes' prototypes.
     distill.SHAPE_WEIGHT = 10.0  # Of the term on the mask and keypoint heads.
-    distill.EMBEDDING_WEIGHT = 4.0  # Of `completion`'s term on the box head's embedding.
+    distill.EMBEDDING_WEIGHT = 1.0  # Of `completion`'s term on the box head's embedding.
 
     solver = ilod.SOLVER = CfgNode()
     solver.OPTIMIZER = "sgd"  # Or "adamw".
-    solver.HEAD_RATE = 1.0  # The final classifier and box regressor learn this many times faster.
     # If above 0, train for this many passes over the data, but for MIN_ITER iterations at least
     # and SOLVER.MAX_ITER at most.
     solver.EPOCHS = 0.0
@@ -68,6 +67,10 @@ def add_ilod_config(cfg: CfgNode) -> None:
     # If above 0, the rate falls linearly to zero over this last share of the iterations, in place
     # of SOLVER.LR_SCHEDULER_NAME, and warm-up takes an eighth of them at most.
     solver.DECAY_SHARE = 0.0
+
+    # A training ends by reading this many more batches at most, for the prototypes that its model
+    # folder keeps and that `completion` later rehearses. 0 keeps none.
+    ilod.PROTOTYPE_BATCHES = 200
 
     ilod.PRECISION = "auto"  # "bf16" where the GPU or CPU computes in it, else "fp32".
     ilod.FAST_KERNELS = True  # False takes F.conv2d, and torchvision's RoIAlign and NMS.

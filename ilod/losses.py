@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 __all__ = [
-    "completed_cross_entropy",
     "embedding_distillation",
     "feature_distillation",
     "keypoint_distillation",
     "mask_distillation",
     "roi_distillation",
     "rpn_distillation",
+    "teacher_cross_entropy",
     "unbiased_cross_entropy",
     "unbiased_roi_distillation",
     "weighted_box_distillation",
@@ -110,16 +110,10 @@ def unbiased_cross_entropy(logits: Tensor, labels: Tensor, num_old: int) -> Tens
     return -torch.where(labels == logits.shape[-1] - 1, unlabelled, own)
 
 
-def completed_cross_entropy(
-    logits: Tensor, labels: Tensor, teacher_logits: Tensor, labelled: Tensor
-) -> Tensor:
-    """Per region: against its label if `labelled`, else against the teacher's distribution.
-
-    That distribution leaves nothing for the new classes.
-    """
-    log_p, q = _precise(logits).log_softmax(-1), _probabilities(teacher_logits)
-    soft = (q[..., :-1] * log_p[..., : q.shape[-1] - 1]).sum(-1) + q[..., -1] * log_p[..., -1]
-    return -torch.where(labelled, log_p.gather(-1, labels[..., None])[..., 0], soft)
+def teacher_cross_entropy(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
+    """Per region: against the teacher's distribution, which leaves nothing for new classes."""
+    log_p, q = _precise(student_logits).log_softmax(-1), _probabilities(teacher_logits)
+    return -(q[..., :-1] * log_p[..., : q.shape[-1] - 1]).sum(-1) - q[..., -1] * log_p[..., -1]
 
 
 def weighted_box_distillation(

@@ -61,6 +61,11 @@ class ModelFolder:
         return self.path / "ilod.json"
 
     @property
+    def prototypes(self) -> Path:
+        """Optional: without it the model is as good, but forgets more when it next learns."""
+        return self.path / "prototypes.safetensors"
+
+    @property
     def split(self) -> Path:
         """The pictures that `ilod train` or `ilod add` trained and validated on."""
         return self.path / "split.json"

@@ -13,16 +13,10 @@ from ilod.modeling.sampling import sample
 COMPLETION = {"ILOD.METHOD": "completion"}
 
 
-def test_completed_cross_entropy_worked_by_hand():
-    # One old class, one new class and background.
-    logits = torch.tensor([0.2, 0.3, 0.5]).log().expand(2, 3)
-    teacher = torch.tensor([0.75, 0.25]).log().expand(2, 2)
-    found = losses.completed_cross_entropy(
-        logits, torch.tensor([1, 2]), teacher, torch.tensor([True, False])
-    )
-    assert found.tolist() == pytest.approx(
-        [-math.log(0.3), -0.75 * math.log(0.2) - 0.25 * math.log(0.5)]
-    )
+def test_teacher_cross_entropy_worked_by_hand():
+    student = torch.tensor([0.2, 0.3, 0.5]).log()  # An old class, a new one, and background.
+    found = losses.teacher_cross_entropy(torch.tensor([0.75, 0.25]).log(), student)
+    assert found == pytest.approx(-0.75 * math.log(0.2) - 0.25 * math.log(0.5))
 
 
 def test_box_and_embedding_terms_worked_by_hand():
@@ -86,9 +80,9 @@ def test_adamws_rate_follows_the_size_of_the_resnets_weights(tmp_path):
     for name, weight in model.named_parameters():
         if ".res" in name:
             torch.nn.init.constant_(weight, 0.024)
-    values = {"ILOD.SOLVER.OPTIMIZER": "adamw", "ILOD.SOLVER.HEAD_RATE": 5.0, "SOLVER.BASE_LR": 1.0}
+    values = {"ILOD.SOLVER.OPTIMIZER": "adamw", "SOLVER.BASE_LR": 1.0}
     groups = build_optimizer(tiny.config(values=values), model).param_groups
     rates = {weight: group["lr"] for group in groups for weight in group["params"]}
     heads, resnet = model.roi_heads, model.backbone.bottom_up
     layers = resnet.res4[0].shortcut, model.backbone.fpn_output2, heads.box_predictor.cls_score
-    assert [rates[layer.weight] for layer in layers] == [0.1, 1, 5]
+    assert [rates[layer.weight] for layer in layers] == [0.1, 1, 1]

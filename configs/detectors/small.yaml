@@ -1,6 +1,7 @@
 # A detector that trains on a CPU: ResNet-18 under a narrow pyramid, on small pictures.
 _BASE_: r18_fpn.yaml
 MODEL:
+  WEIGHTS: timm/resnet18.a1_in1k
   RESNETS:
     OUT_FEATURES: [res3, res4, res5]
   FPN:

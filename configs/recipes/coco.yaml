@@ -1,5 +1,5 @@
-# quick.yaml for COCO 2017. Its lengths are scaled to the data, and have not been tuned.
-_BASE_: quick.yaml
+# base.yaml for COCO 2017. Its lengths are scaled to the data, and have not been tuned.
+_BASE_: base.yaml
 SOLVER:
   MAX_ITER: 180000  # About 12 passes over all the pictures.
   CHECKPOINT_PERIOD: 5000
@@ -9,8 +9,6 @@ ILOD:
     TRAIN_SPLIT: train2017
     TEST_SPLIT: val2017
     AP_RULE: coco
-  SOLVER:
-    EPOCHS: 12.0
   INCREMENT:
     MAX_ITER: 90000
     EPOCHS: 8.0

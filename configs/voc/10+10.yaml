@@ -1,8 +1,4 @@
-_BASE_: ../recipes/quick.yaml
-SOLVER:
-  MAX_ITER: 4500
+_BASE_: ../recipes/base.yaml
 ILOD:
   PROTOCOL:
     INCREMENTS: [10, 10]
-  INCREMENT:
-    MAX_ITER: 3000

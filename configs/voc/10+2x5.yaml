@@ -1,9 +1,4 @@
-_BASE_: ../recipes/quick.yaml
-SOLVER:
-  MAX_ITER: 4500
+_BASE_: ../recipes/base.yaml
 ILOD:
   PROTOCOL:
     INCREMENTS: [10, 2, 2, 2, 2, 2]
-  INCREMENT:
-    BASE_LR: 0.001
-    MAX_ITER: 800

@@ -1,4 +1,4 @@
-_BASE_: ../recipes/quick.yaml
+_BASE_: ../recipes/base.yaml
 ILOD:
   PROTOCOL:
     INCREMENTS: [15, 5]

@@ -1,7 +1,4 @@
-_BASE_: ../recipes/quick.yaml
+_BASE_: ../recipes/base.yaml
 ILOD:
   PROTOCOL:
     INCREMENTS: [19, 1]
-  INCREMENT:
-    BASE_LR: 0.001
-    MAX_ITER: 200

@@ -1,6 +1,4 @@
-_BASE_: ../recipes/quick.yaml
-SOLVER:
-  MAX_ITER: 2500
+_BASE_: ../recipes/base.yaml
 ILOD:
   PROTOCOL:
     INCREMENTS: [5, 5, 5, 5]

@@ -60,14 +60,18 @@ def xyxy(annotations: Sequence[dict]) -> np.ndarray:
 
 def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
     """Ours, or Detectron2's where the config asks for something that only that one does."""
-    other_sampler = cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler"
-    if cfg.INPUT.CROP.ENABLED or other_sampler or cfg.DATASETS.PROPOSAL_FILES_TRAIN:
-        return build_detection_train_loader(cfg)
+    if cfg.DATASETS.PROPOSAL_FILES_TRAIN:
+        raise InputError(
+            "DATASETS.PROPOSAL_FILES_TRAIN is read only for a protocol. Otherwise, put the "
+            "proposals in the data set's records."
+        )
     records = registered_records(cfg.DATASETS.TRAIN)
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         records = [x for x in records if any(map(is_ordinary, x.get("annotations", ())))]
     if not records:
         raise InputError(f"DATASETS.TRAIN {list(cfg.DATASETS.TRAIN)} has no labelled pictures.")
+    if cfg.INPUT.CROP.ENABLED or cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler":
+        return build_detection_train_loader(cfg, dataset=records)
     return TrainLoader(cfg, records)
 
 

@@ -16,6 +16,7 @@ from ..data.loaders import registered_records
 from ..evaluation.results import conditions
 from ..files import digest
 from ..methods import get_method
+from ..model_folder import ModelFolder
 from ..settings import flatten
 
 __all__ = ["evaluation_inputs", "identity", "training_inputs"]
@@ -25,14 +26,8 @@ _INCIDENTAL = [
     *("OUTPUT_DIR", "VIS_PERIOD", "CUDNN_BENCHMARK", "DATASETS.*", "DATALOADER.NUM_WORKERS"),
     *("MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.META_ARCHITECTURE", "TEST.EVAL_PERIOD"),
     *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.AMP.*", "ILOD.STEP", "ILOD.BASE_DIR", "ILOD.IMPORTS"),
-    *(
-        "ILOD.PROTOCOL.*",
-        "ILOD.PROPOSALS.*",
-        "ILOD.INCREMENT.*",
-        "ILOD.CACHE_GB",
-        "ILOD.TEST_BATCH",
-        "ILOD.CUDA_GRAPHS",
-    ),
+    *("ILOD.PROTOCOL.*", "ILOD.PROPOSALS.*", "ILOD.INCREMENT.*"),
+    *("ILOD.CACHE_GB", "ILOD.TEST_BATCH", "ILOD.CUDA_GRAPHS"),
 ]
 _TEST_ONLY = ["TEST.*", "INPUT.*_TEST", "MODEL.ROI_HEADS.*_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"]
 _COMPUTING = ["ILOD.PRECISION", "ILOD.FAST_KERNELS"]
@@ -45,6 +40,10 @@ def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dic
         used = [*flatten(get_cfg()), "ILOD.SOLVER.*", *_COMPUTING]
         settings = _without(_only(settings, used), ["MODEL.RPN.PRE_NMS_TOPK_TEST"])
     else:
+        prototypes = ModelFolder(Path(cfg.MODEL.WEIGHTS).parent).prototypes
+        settings["the teacher's prototypes"] = (
+            _file_digest(prototypes) if prototypes.is_file() else "none"
+        )
         settings |= _method_code(cfg.ILOD.METHOD)
     return settings | _proposal_limit(cfg, "TRAIN") | _common(cfg, class_names, cfg.DATASETS.TRAIN)
 

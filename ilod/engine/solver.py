@@ -1,7 +1,6 @@
 """The optimizer and the learning-rate schedule of a config."""
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from detectron2.solver import LRMultiplier, get_default_optimizer_params
 from detectron2.solver import build_lr_scheduler as build_stock_scheduler
 from detectron2.solver.build import maybe_add_gradient_clipping
 from fvcore.common.param_scheduler import ParamScheduler
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from ..settings import changed
@@ -20,8 +19,9 @@ from ..settings import changed
 __all__ = ["build_lr_scheduler", "build_optimizer", "for_increment", "scheduled"]
 
 # AdamW's steps do not depend on the size of a weight, and ImageNet ResNets differ tenfold in that:
-# 0.25 RMS for timm's a1, 0.02 for torchvision's. Smaller ones get a rate lower in proportion.
+# 0.25 RMS for timm's a1, 0.02 for torchvision's.
 _LARGE_WEIGHTS = 0.24
+_RESNET = re.compile(r".*\.res\d\..*(conv\d|shortcut)\.weight")
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
@@ -34,13 +34,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
         bias_lr_factor=solver.BIAS_LR_FACTOR,
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
-    factors = dict.fromkeys(_named(model, r".*\.box_predictor\..*"), cfg.ILOD.SOLVER.HEAD_RATE)
-    if cfg.ILOD.SOLVER.OPTIMIZER == "adamw" and (
-        resnet := _named(model, r".*\.res\d\..*(conv\d|shortcut)\.weight")
-    ):
-        size = torch.stack([weight.detach().square().mean().sqrt() for weight in resnet]).median()
-        factors |= dict.fromkeys(resnet, min(round(float(size) / _LARGE_WEIGHTS, 2), 1.0))
-    groups = [part for group in groups for part in _split(group, factors)]
+    if cfg.ILOD.SOLVER.OPTIMIZER == "adamw":
+        groups = _scaled_to_resnet(groups, model)
     options = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
     if cfg.ILOD.SOLVER.OPTIMIZER == "adamw":
         on_gpu = next(model.parameters()).is_cuda
@@ -52,16 +47,19 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
     )
 
 
-def _named(model: nn.Module, pattern: str) -> list[Tensor]:
-    return [weight for name, weight in model.named_parameters() if re.fullmatch(pattern, name)]
-
-
-def _split(group: dict[str, Any], factors: dict[Tensor, float]) -> list[dict[str, Any]]:
-    """A parameter group for each factor on the rate."""
-    parts = defaultdict(list)
-    for weight in group["params"]:
-        parts[factors.get(weight, 1.0)].append(weight)
-    return [group | {"params": part, "lr": group["lr"] * factor} for factor, part in parts.items()]
+def _scaled_to_resnet(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
+    """Give the ResNet's convolutions a rate in proportion to their size, if they are small."""
+    resnet = {weight for name, weight in model.named_parameters() if _RESNET.fullmatch(name)}
+    if not resnet:
+        return groups
+    size = torch.stack([weight.detach().square().mean().sqrt() for weight in resnet]).median()
+    factors = {False: 1.0, True: min(round(float(size) / _LARGE_WEIGHTS, 3), 1.0)}
+    return [
+        group | {"params": own, "lr": group["lr"] * factor}
+        for group in groups
+        for in_resnet, factor in factors.items()
+        if (own := [weight for weight in group["params"] if (weight in resnet) == in_resnet])
+    ]
 
 
 def scheduled(cfg: CfgNode) -> CfgNode:
@@ -79,9 +77,7 @@ def for_increment(cfg: CfgNode) -> CfgNode:
     """The config with ILOD.INCREMENT in place of the base step's solver settings."""
     increment = cfg.ILOD.INCREMENT
     values = {f"SOLVER.{key}": increment[key] or cfg.SOLVER[key] for key in ("BASE_LR", "MAX_ITER")}
-    return changed(
-        cfg, values | {f"ILOD.SOLVER.{key}": increment[key] for key in ("EPOCHS", "HEAD_RATE")}
-    )
+    return changed(cfg, values | {"ILOD.SOLVER.EPOCHS": increment.EPOCHS})
 
 
 def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> Any:

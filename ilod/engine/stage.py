@@ -18,6 +18,7 @@ from ..evaluation.retention import STILL_FOUND
 from ..files import remove_leftovers, write_json, write_text
 from ..methods import get_method
 from ..model_folder import ModelFolder
+from ..prototypes import Prototypes
 from ..settings import changed, differences
 from .checkpointer import detector_state, save_checkpoint
 from .launch import any_process
@@ -92,6 +93,8 @@ class Stage:
         is_own = source is not None and source.path.resolve() == self.folder.path.resolve()
         if not is_own and self._begin(inputs, False) and comm.is_main_process():
             save_checkpoint(self.folder.weights, {"model": detector_state(model)})
+            if prototypes := Prototypes.of(weights):
+                prototypes.save(self.folder.prototypes)
             given = [{"method": "given", "new_classes": self.class_names}]
             self.folder.describe(cfg, self.class_names, source.steps if source else given)
         comm.synchronize()

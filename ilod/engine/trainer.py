@@ -4,6 +4,7 @@ import logging
 import time
 import weakref
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..errors import InputError
 from ..evaluation.coco import build_evaluator
 from ..evaluation.evaluator import IncrementalEvaluator
 from ..model_folder import ModelFolder
+from ..prototypes import Prototypes, collect_prototypes
 from ..rcnn import build_incremental, training_classes
 from ..settings import changed
 from . import solver
@@ -107,9 +109,19 @@ class IncrementalTrainer(DefaultTrainer):
         last = self.iter == self.max_iter - 1
         if last:
             self.model.method.after_train(self)
+            self._save_prototypes()
         super().after_step()
         if last:
             self._describe()
+
+    def _save_prototypes(self) -> None:
+        if comm.is_main_process() and self.cfg.ILOD.PROTOTYPE_BATCHES:
+            count = min(self.cfg.ILOD.PROTOTYPE_BATCHES, self.max_iter)
+            batches = islice(self._trainer._data_loader_iter, count)
+            if found := collect_prototypes(
+                self.model, batches, Prototypes.of(self.cfg.MODEL.WEIGHTS)
+            ):
+                found.save(ModelFolder(Path(self.cfg.OUTPUT_DIR)).prototypes)
 
     def _describe(self) -> None:
         if not comm.is_main_process():

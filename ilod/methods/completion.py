@@ -1,22 +1,25 @@
 """Label completion: the teacher supplies the labels that the new data leaves out.
 
 Every object of a new class is labelled, so any other region is an old class or background, and the
-teacher knows which. Shapes: N images, S sampled regions, O old classes.
+teacher knows which. Old classes that the new pictures lack are rehearsed from their prototypes,
+if the teacher's folder has any.
 """
 
 import math
 
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from torch import Tensor
 
-from ..losses import completed_cross_entropy, embedding_distillation, weighted_box_distillation
+from ..losses import embedding_distillation, teacher_cross_entropy, weighted_box_distillation
 from ..modeling.batch import PADDING, Targets
 from ..modeling.boxes import pairwise_iou
 from ..modeling.network import Outputs
 from ..modeling.step import Step
+from ..prototypes import Prototypes
 from .base import register_method
 from .faster_ilod import FasterILOD
 
@@ -26,6 +29,8 @@ __all__ = ["Completion"]
 @register_method("completion")
 class Completion(FasterILOD):
     capturable = True
+    means: Tensor | None
+    spreads: Tensor
 
     SCORE = 0.5  # The teacher's detections above this are taken for objects ...
     COUNT = 12  # ... this many in a picture at most ...
@@ -33,11 +38,14 @@ class Completion(FasterILOD):
     SAME_OBJECT = 0.6  # ... unless they overlap a labelled box by more than this.
     NEAR = 0.3  # A region that overlaps a labelled box this much is judged by that box.
     PRIOR = 0.01  # How likely a new class starts out, beside background.
+    REHEARSED = 16  # Prototypes drawn for each picture of a batch.
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
         self.roi_weight = 0.0
-        self.embedding_weight = self.settings.EMBEDDING_WEIGHT
+        prototypes = Prototypes.of(cfg.MODEL.WEIGHTS) if self.settings.REHEARSAL_WEIGHT else None
+        self.register_buffer("means", prototypes and prototypes.means, persistent=False)
+        self.register_buffer("spreads", prototypes and prototypes.spreads, persistent=False)
 
     @torch.no_grad()
     def initialize(self, student: GeneralizedRCNN, teacher: GeneralizedRCNN | None) -> None:
@@ -66,13 +74,28 @@ class Completion(FasterILOD):
     def box_losses(self, step: Step) -> dict[str, Tensor]:
         regions, student = step.samples.regions, step.predictions
         teacher = step.teacher.classify(regions.boxes, step.stage)
-        labelled = (regions.target < step.student.batch.classes.shape[1]) & (
-            regions.iou >= self.NEAR
-        )
-        error = completed_cross_entropy(student.logits, step.labels, teacher.logits, labelled)
+        is_real = regions.target < step.student.batch.classes.shape[1]
+        labelled = is_real & (regions.iou >= self.NEAR)
+        soft = teacher_cross_entropy(teacher.logits, student.logits)
         boxes = weighted_box_distillation(teacher.logits, teacher.deltas, student.deltas)
-        drift = self.embedding_weight * embedding_distillation(teacher.embedding, student.embedding)
-        return step.box_losses(error, regress=labelled) | {
-            "loss_distill_box": step.region_mean(boxes * ~labelled),
-            "loss_distill_embedding": step.region_mean(drift * ~labelled),
-        }
+        drift = step.region_mean(
+            embedding_distillation(teacher.embedding, student.embedding) * ~labelled
+        )
+        losses = step.box_losses(torch.where(labelled, step.cross_entropy, soft), regress=labelled)
+        losses["loss_distill_box"] = step.region_mean(boxes * ~labelled)
+        losses["loss_distill_embedding"] = self.settings.EMBEDDING_WEIGHT * drift
+        if self.means is not None:
+            losses["loss_rehearsal"] = self.settings.REHEARSAL_WEIGHT * self.rehearse(
+                step, self.means
+            )
+        return losses
+
+    def rehearse(self, step: Step, means: Tensor) -> Tensor:
+        """On old objects' features, the student's box head should answer as the teacher's does."""
+        old, new = (x.network.box_heads[step.stage] for x in (step.teacher, step.student))
+        drawn = torch.randint(len(means), (self.REHEARSED * len(step.labels),), device=means.device)
+        pooled = means[drawn].float()
+        pooled += self.spreads[drawn, :, None, None] * torch.randn_like(pooled)
+        pooled = F.interpolate(pooled, new.pooler.pooling.size)
+        pooled = pooled.to(step.student.network.kernels.dtype, memory_format=torch.channels_last)
+        return teacher_cross_entropy(old.logits(pooled), new.logits(pooled)).mean()

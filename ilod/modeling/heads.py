@@ -104,10 +104,17 @@ class BoxHead:
         self.rest = Chain([layer(module, mode) for module in body[1:]])
 
     def __call__(self, features: dict[str, Tensor], boxes: Tensor) -> Predictions:
-        x = self.body(features, boxes)
+        return Predictions(
+            *(y.unflatten(0, boxes.shape[:2]) for y in self._finish(self.body(features, boxes)))
+        )
+
+    def logits(self, pooled: Tensor) -> Tensor:
+        """(M, K + 1), for (M, C, P, P) regions that are already pooled."""
+        return self._finish(self.rest(self.first(pooled)))[0]
+
+    def _finish(self, x: Tensor) -> tuple[Tensor, ...]:
         x = x.movedim(1, -1).mean((1, 2), dtype=torch.float32) if self.averaged else x.float()
-        outputs = *self.predictor(x), x.flatten(1)
-        return Predictions(*(y.unflatten(0, boxes.shape[:2]) for y in outputs))
+        return *self.predictor(x), x.flatten(1)
 
     def body(self, features: dict[str, Tensor], boxes: Tensor) -> Tensor:
         maps = [features[name] for name in self.in_features]

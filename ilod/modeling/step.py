@@ -64,6 +64,11 @@ class Step:
         classes = self.targets.classes.gather(1, regions.target)
         return torch.where(regions.positive, classes, self.student.num_classes)
 
+    @property
+    def cross_entropy(self) -> Tensor:
+        """(N, S): of the student's predictions against `labels`."""
+        return -self.predictions.logits.log_softmax(-1).gather(2, self.labels[..., None])[..., 0]
+
     @cached_property
     def foreground(self) -> Sample:
         """The first of the sampled regions, among which are all the positives."""
@@ -96,7 +101,7 @@ class Step:
 
         `box_losses` stands in for the method of that name, at every stage.
         """
-        losses = {}
+        losses: Losses = {}
         for step in self.stages():
             suffix = f"_stage{step.stage}" if self.student.num_stages > 1 else ""
             losses |= {
@@ -107,10 +112,8 @@ class Step:
     def box_losses(self, error: Tensor | None = None, regress: Tensor | None = None) -> Losses:
         """`error` stands in for the (N, S) cross-entropies; `regress` limits the box loss."""
         predictor = self.student.network.box_heads[self.stage].predictor
-        logits, deltas, _ = self.predictions
-        if error is None:
-            error = -logits.log_softmax(-1).gather(2, self.labels[..., None])[..., 0]
-        deltas = deltas.unflatten(-1, (-1, 4))
+        error = self.cross_entropy if error is None else error
+        deltas = self.predictions.deltas.unflatten(-1, (-1, 4))
         own = self.labels.clamp(max=deltas.shape[2] - 1)[..., None, None].expand(-1, -1, 1, 4)
         box_error = self._regression(
             deltas.gather(2, own)[:, :, 0], self.samples.regions, predictor

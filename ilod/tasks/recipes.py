@@ -15,7 +15,7 @@ from ..settings import changed
 
 __all__ = ["PRESETS", "for_adding", "for_training"]
 
-PRESETS = {"small": "recipes/small.yaml", "base": "recipes/quick.yaml"}
+PRESETS = {"small": "recipes/small.yaml", "base": "recipes/base.yaml"}
 _SMALL_PICTURES = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
 
 
@@ -24,19 +24,17 @@ def for_training(preset: str | None, settings: Sequence[Any]) -> CfgNode:
     if preset not in PRESETS:
         raise InputError(f"There is no preset {preset!r}. Choose {' or '.join(PRESETS)}.")
     cfg = load_config(SHIPPED / PRESETS[preset], ["MODEL.DEVICE", chosen_device(settings)])
-    fitted = _fit_to_machine(cfg, cpu_iterations=2000)
-    if cfg.ILOD.SOLVER.OPTIMIZER == "sgd":
-        fitted.SOLVER.BASE_LR *= fitted.SOLVER.IMS_PER_BATCH / cfg.SOLVER.IMS_PER_BATCH
-    return _finish(fitted, settings)
+    return _finish(_fit_to_machine(cfg, cpu_iterations=2000), settings)
 
 
 def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     """The model's own config, with other training settings. Its inference settings stay.
 
-    AdamW, as in the small recipe, because its rate suits a checkpoint of any origin and scale.
+    They are a preset's, whose AdamW adapts its rate to the scale of a checkpoint's weights.
     """
-    recipe = for_increment(load_config(SHIPPED / PRESETS["small"]))
     model = _finish(model.clone(), settings)
+    quickly = _is_small(model) or chosen_device(settings) == "cpu"
+    recipe = for_increment(load_config(SHIPPED / PRESETS["small" if quickly else "base"]))
     short, rpn, heads = model.INPUT.MIN_SIZE_TEST, model.MODEL.RPN, model.MODEL.ROI_HEADS
     values: dict[str, Any] = {
         section: recipe[section] for section in ("SOLVER", "DATALOADER", "ILOD")
@@ -59,10 +57,14 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     return _finish(_fit_to_machine(changed(model, values), cpu_iterations=200), settings)
 
 
+def _is_small(cfg: CfgNode) -> bool:
+    return 0 < cfg.INPUT.MIN_SIZE_TEST <= _SMALL_PICTURES
+
+
 def _fit_to_machine(cfg: CfgNode, cpu_iterations: int) -> CfgNode:
     """Large pictures get the batch that a GPU holds, or a schedule that a CPU can finish."""
     values: dict[str, Any] = {"DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}
-    if not 0 < cfg.INPUT.MIN_SIZE_TEST <= _SMALL_PICTURES:
+    if not _is_small(cfg):
         if cfg.MODEL.DEVICE == "cpu":
             values |= {
                 "SOLVER.IMS_PER_BATCH": 2,

@@ -47,7 +47,7 @@ def test_a_users_order_gets_splits_of_its_own(voc):
     assert len(DatasetCatalog.get("voc_2007_trainval_19+1_step1")) == 256
 
 
-@pytest.mark.parametrize("folder", ["paper", "voc", "voc/tune"])
+@pytest.mark.parametrize("folder", ["paper", "quick", "voc", "voc/tune"])
 @pytest.mark.parametrize("name", NAMES)
 def test_shipped_configs_run_the_protocol_that_they_are_named_for(folder, name):
     stages = plan(load_config(SHIPPED / folder / f"{name}.yaml"))

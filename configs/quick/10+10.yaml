@@ -1,0 +1,8 @@
+_BASE_: ../recipes/quick.yaml
+SOLVER:
+  MAX_ITER: 4500
+ILOD:
+  PROTOCOL:
+    INCREMENTS: [10, 10]
+  INCREMENT:
+    MAX_ITER: 3000
