@@ -24,6 +24,7 @@ _HOMES = {
     "predict": "tasks.predicting",
     "register_method": "methods",
     "train": "tasks.training",
+    "with_old_classes": "data.catalog",
 }
 __all__ = ["InputError", "require_detectron2", *_HOMES]
 

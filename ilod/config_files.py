@@ -12,7 +12,7 @@ from typing import Any
 from detectron2.config import CfgNode, get_cfg
 
 from .config import add_ilod_config
-from .config_yaml import read_yaml
+from .config_yaml import SHIPPED, read_yaml
 from .devices import default_device
 from .errors import InputError
 from .settings import flatten, lookup
@@ -25,8 +25,6 @@ __all__ = [
     "merge",
     "override",
 ]
-
-SHIPPED = Path(__file__).parent / "configs"
 
 
 def default_config() -> CfgNode:

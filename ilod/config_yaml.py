@@ -16,12 +16,17 @@ from .limits import require_modest_yaml
 from .modeling.support import require_two_stage
 from .settings import flatten
 
-__all__ = ["read_yaml"]
+__all__ = ["SHIPPED", "read_yaml"]
+
+SHIPPED = Path(__file__).parent / "configs"
+_SHIPPED_PREFIX = "ilod://"
 
 
 class _PlainYaml(CfgNode):
     @classmethod
     def _open_cfg(cls, filename: str) -> io.BytesIO:
+        if _SHIPPED_PREFIX in filename:  # By now it follows the folder of the file that names it.
+            filename = str(SHIPPED / filename.partition(_SHIPPED_PREFIX)[2])
         # Older Detectron2 tagged the tuples that it dumped. As lists they mean the same.
         text = read_bytes(filename, "settings").replace(b"!!python/tuple", b"")
         require_modest_yaml(text, filename)

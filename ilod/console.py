@@ -45,6 +45,7 @@ def logging_to(path: Path) -> Iterator[None]:
     loggers = [] if console.quiet else list(map(logging.getLogger, _LOGGERS))
     for logger in loggers:
         logger.addHandler(handler)
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import csv
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from .. import __version__
@@ -197,7 +198,7 @@ def _export(parser: ArgumentParser) -> None:
     _settings(parser)
 
 
-_COMMANDS = {
+_COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
     "demo": ("See forgetting, and its cure, on drawn scenes.", _demo),
     "inspect": ("List a data set's classes, counts, box sizes and problems.", _inspect),
     "train": ("Train a first detector.", _train),
@@ -206,6 +207,7 @@ _COMMANDS = {
     "predict": ("Detect in pictures and videos.", _predict),
     "report": ("Make a page or a table of one run or several.", _report),
     "export": ("Write a detector as an ONNX or TorchScript file.", _export),
+    "run": ("Run a config's protocol, as train_net.py does.", lambda _: None),
     "analyze": ("Measure what a step's missing labels do to the RPN.", _analyze),
     "paper": ("Run a table or figure of the paper, beside its published figures.", _paper),
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 import ilod
 
+from . import train_net
 from .arguments import parse
 from .guard import plain_errors
 from .processes import in_every_process
@@ -19,7 +20,10 @@ _PROCESS_OPTIONS = "num_gpus", "num_machines", "machine_rank", "dist_url"
 
 
 def main(argv: list[str] | None = None) -> None:
-    arguments = vars(parse(sys.argv[1:] if argv is None else argv))
+    argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["run"]:  # Its arguments are Detectron2's.
+        return train_net.main(argv[1:])
+    arguments = vars(parse(argv))
     if "rename" in arguments:
         arguments["rename"] = dict(arguments["rename"] or ())
     with plain_errors():

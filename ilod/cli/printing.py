@@ -140,6 +140,8 @@ def print_evaluation(results: dict[str, Any]) -> None:
         ([name, *map(row.get, keys)] for name, row in rows),
     )
     print_errors({"": results})
+    if results.get("mask_AP50") is not None:
+        print(f"\nMasks: AP50 {results['mask_AP50']:.1f}, AP50 to 95 {results['mask_AP']:.1f}")
 
 
 def print_predictions(entries: list[dict], threshold: float | None, out: str | None) -> None:
@@ -165,6 +167,10 @@ def print_outcome(results: dict[str, Any]) -> None:
             ["class", "kept, %", "of detections"],
             ([name, x["retention"], x["detections"]] for name, x in [*seen, ("all", retention)]),
         )
+        if "mask_iou" in retention:
+            print(
+                f"\nTheir masks have a mean IoU of {retention['mask_iou']:.3f} with the old ones."
+            )
         if retention["unseen"]:
             text = (
                 f"Nothing vouches for {', '.join(retention['unseen'])}: the old model finds none "

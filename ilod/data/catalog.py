@@ -19,7 +19,15 @@ from .protocol import Protocol, ProtocolStep, relabel, training_records
 from .readers.dataset import Dataset, Record, class_key
 from .readers.load import load_dataset
 
-__all__ = ["Source", "put", "read_split", "register", "register_builtin_splits", "register_split"]
+__all__ = [
+    "Source",
+    "put",
+    "read_split",
+    "register",
+    "register_builtin_splits",
+    "register_split",
+    "with_old_classes",
+]
 
 # "train" has the step's new classes, "joint" all its classes, and "test" every picture too.
 Role = Literal["train", "joint", "test"]
@@ -145,6 +153,30 @@ def register(
 ) -> None:
     """Register records as the readers give them."""
     put(name, partial(_standard, load), metadata | {"thing_classes": list(classes)})
+
+
+def with_old_classes(dataset: str, old_classes: Sequence[str]) -> str:
+    """Register a view of a registered data set that suits a model of `old_classes`, and name it.
+
+    Its classes are those, and then the data's others. They are matched by name.
+    """
+    # Some loaders, COCO's among them, name the classes only once they have run.
+    records = DatasetCatalog.get(dataset) if dataset in DatasetCatalog else None
+    metadata = MetadataCatalog.get(dataset).as_dict()
+    if records is None or "thing_classes" not in metadata:
+        raise InputError(f"No data set {dataset!r} with `thing_classes` is registered.")
+
+    old = set(map(class_key, old_classes))
+    classes = [*old_classes, *(x for x in metadata["thing_classes"] if class_key(x) not in old)]
+    kept = {key: value for key, value in metadata.items() if key.startswith("keypoint_")}
+    name = f"{dataset}_after_{len(old_classes)}"
+    own = Dataset(metadata["thing_classes"], records, [], "", Path(), None)
+    put(
+        name,
+        partial(relabel, own, classes),
+        kept | {"thing_classes": classes, "num_base_classes": len(old_classes)},
+    )
+    return name
 
 
 def put(name: str, load: Callable[[], list[Record]], metadata: dict[str, Any]) -> None:

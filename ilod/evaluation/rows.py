@@ -23,7 +23,7 @@ class Rows:
     image: np.ndarray  # The index of the picture; ascending, unless a caller has sorted the rows.
     classes: np.ndarray
     boxes: np.ndarray
-    masks: np.ndarray = field(default=None, kw_only=True)  # type: ignore[assignment]
+    masks: np.ndarray = field(default=None, kw_only=True)  # type: ignore[arg-type]
 
     def __post_init__(self) -> None:
         if self.masks is None:  # Otherwise COCO run lengths, or None for a box that has none.

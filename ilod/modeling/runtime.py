@@ -76,7 +76,8 @@ class Runtime:
         def detect(*tensors: Tensor) -> tuple[Detections, Regions, Features]:
             outputs = self.student(Batch(*tensors))
             proposals = outputs.proposals()
-            return outputs.detect(proposals), proposals, outputs.features
+            features = outputs.features if self.student.shape_heads else {}  # A graph keeps these.
+            return outputs.detect(proposals), proposals, features
 
         return detect(*batch) if self.replayer is None else self.replayer(detect, batch)
 

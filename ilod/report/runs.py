@@ -57,6 +57,7 @@ class Retention(Kept):
     pictures: int
     per_class: dict[str, Kept]
     unseen: list[str] = []
+    mask_iou: float | None = None
 
 
 class Regression(_Strict):
