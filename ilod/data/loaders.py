@@ -69,7 +69,10 @@ def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         records = [x for x in records if any(map(is_ordinary, x.get("annotations", ())))]
     if not records:
-        raise InputError(f"DATASETS.TRAIN {list(cfg.DATASETS.TRAIN)} has no labelled pictures.")
+        raise InputError(
+            f"DATASETS.TRAIN {list(cfg.DATASETS.TRAIN)} has no labelled pictures. A trainer takes "
+            "one step's split, such as voc_2007_trainval_15+5_step1; train_net.py runs a protocol."
+        )
     if cfg.INPUT.CROP.ENABLED or cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler":
         return build_detection_train_loader(cfg, dataset=records)
     return TrainLoader(cfg, records)

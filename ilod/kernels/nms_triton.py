@@ -11,7 +11,8 @@ from torch import Tensor
 
 __all__ = ["nms"]
 
-BLOCK = 128
+BLOCK = 64  # Boxes decided at a time ...
+SPAN = 128  # ... against this many survivors at a time. Larger ones spill registers.
 WARPS = 16
 
 
@@ -20,7 +21,7 @@ def nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
     real = (groups >= 0).sum(1, dtype=torch.int32)
     _walk[(len(boxes),)](
         boxes.contiguous(), groups.contiguous(), real, kept, boxes.shape[1], count, threshold,
-        BLOCK, num_warps=WARPS,
+        BLOCK, SPAN, num_warps=WARPS,
     )  # fmt: skip
     return kept
 
@@ -64,26 +65,27 @@ def _walk(
     count: tl.tensor,
     threshold: tl.tensor,
     BLOCK: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
     image = tl.program_id(0).to(tl.int64)
     boxes += image * length * 4
     groups += image * length
     kept += image * count
     end = tl.load(real + image)
-    lane = tl.arange(0, BLOCK)
+    lane, span = tl.arange(0, BLOCK), tl.arange(0, SPAN)
     start = tl.zeros((), tl.int32)
     found = tl.zeros((), tl.int32)
     while (start < end) & (found < count):
         index = start + lane
         inside = index < end
 
-        hit = tl.zeros((BLOCK, BLOCK), tl.int1)
+        hit = tl.zeros((BLOCK, SPAN), tl.int1)
         first = tl.zeros((), tl.int32)
         while first < found:
-            used = first + lane < found
-            earlier = tl.load(kept + first + lane, used, 0, volatile=True)
+            used = first + span < found
+            earlier = tl.load(kept + first + span, used, 0, volatile=True)
             hit |= _clashes(boxes, groups, index, inside, earlier, used, threshold)
-            first += BLOCK
+            first += SPAN
         free = (inside & (tl.max(hit.to(tl.int32), 1) == 0)).to(tl.int32)
 
         # Sweep s settles at least the first s boxes of the block; a few sweeps settle most blocks.

@@ -66,7 +66,7 @@ def compile_all():
         build(
             nms_triton._walk,
             types,
-            {"BLOCK": nms_triton.BLOCK},
+            {"BLOCK": nms_triton.BLOCK, "SPAN": nms_triton.SPAN},
             capability,
             num_warps=nms_triton.WARPS,
         )
