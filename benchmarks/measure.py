@@ -42,7 +42,7 @@ def warmed(build: Callable[[], Runner], batches: Sequence, device: str) -> tuple
     if device == "cpu":
         run = build()
         run(batches[0])
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
             run(batches[0])
         events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())

@@ -18,7 +18,7 @@ _UNFINISHED = ".ilod-unfinished-"
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{_UNFINISHED}{uuid.uuid4().hex}{path.suffix}")
+    temporary = path.with_name(f"{_UNFINISHED}{uuid.uuid4().hex}{path.suffix or '.tmp'}")
     try:
         yield temporary
         temporary.replace(path)

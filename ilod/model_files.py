@@ -20,7 +20,7 @@ from .errors import InputError
 from .model_folder import ModelFolder
 from .modeling.support import require_supported
 from .settings import changed, flatten
-from .weights import count_classes, read_checkpoint
+from .weights import classes_in
 
 __all__ = ["ModelFiles", "find_model"]
 
@@ -56,7 +56,7 @@ def find_model(
     weights, config = _weights_and_config(str(model), None if config is None else str(config))
     cfg = _read_config(config)
     require_supported(cfg)
-    count = count_classes(read_checkpoint(weights)["model"])
+    count = classes_in(weights)
     if count is None:
         raise InputError(f"{weights} does not hold a Faster R-CNN's weights.")
 

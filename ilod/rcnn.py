@@ -1,16 +1,17 @@
 """The meta-architecture: a stock Faster R-CNN that learns beside a frozen copy of its old self."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.data import MetadataCatalog
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, build_model
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
+from .data.catalog import registered_classes
 from .errors import InputError
 from .kernels import select_dtype, select_kernels
 from .methods import Finetune, Method, get_method
@@ -231,5 +232,7 @@ def build_incremental(cfg: CfgNode) -> IncrementalRCNN:
 
 def training_classes(cfg: CfgNode) -> list[str] | None:
     """The class names that the training data has registered, if any."""
-    names = [MetadataCatalog.get(name).get("thing_classes") for name in cfg.DATASETS.TRAIN]
-    return names[0] if names else None
+    for name in cfg.DATASETS.TRAIN:
+        with contextlib.suppress(InputError):
+            return registered_classes(name)
+    return None

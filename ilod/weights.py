@@ -16,7 +16,14 @@ from .errors import InputError
 from .limits import require_size
 from .pickles import read_pickle
 
-__all__ = ["count_classes", "grow_head", "load_backbone", "load_strictly", "read_checkpoint"]
+__all__ = [
+    "classes_in",
+    "count_classes",
+    "grow_head",
+    "load_backbone",
+    "load_strictly",
+    "read_checkpoint",
+]
 
 State = dict[str, Tensor]
 
@@ -101,6 +108,12 @@ def count_classes(state: State) -> int | None:
     return next(
         (len(value) - 1 for key, value in state.items() if _CLASSIFIER.fullmatch(key)), None
     )
+
+
+def classes_in(name: str) -> int | None:
+    """`count_classes` of some weights, with no download for a name that means ImageNet's."""
+    is_imagenet = _HUB_NAME.fullmatch(name) and not Path(name).exists()
+    return None if is_imagenet or not name else count_classes(read_checkpoint(name)["model"])
 
 
 def grow_head(old: State, fresh: State) -> State:

@@ -26,6 +26,7 @@ __all__ = [
     "register",
     "register_builtin_splits",
     "register_split",
+    "registered_classes",
     "with_old_classes",
 ]
 
@@ -155,22 +156,29 @@ def register(
     put(name, partial(_standard, load), metadata | {"thing_classes": list(classes)})
 
 
+def registered_classes(dataset: str) -> list[str]:
+    """Its `thing_classes`. Some loaders, COCO's among them, set those only once they have run."""
+    if dataset in DatasetCatalog and not MetadataCatalog.get(dataset).get("thing_classes"):
+        DatasetCatalog.get(dataset)
+    if dataset not in DatasetCatalog or not MetadataCatalog.get(dataset).get("thing_classes"):
+        raise InputError(
+            f"No data set {dataset!r} with `thing_classes` is registered. "
+            "ILOD.IMPORTS can name a file that registers it."
+        )
+    return list(MetadataCatalog.get(dataset).thing_classes)
+
+
 def with_old_classes(dataset: str, old_classes: Sequence[str]) -> str:
     """Register a view of a registered data set that suits a model of `old_classes`, and name it.
 
     Its classes are those, and then the data's others. They are matched by name.
     """
-    # Some loaders, COCO's among them, name the classes only once they have run.
-    records = DatasetCatalog.get(dataset) if dataset in DatasetCatalog else None
+    own = Dataset(registered_classes(dataset), DatasetCatalog.get(dataset), [], "", Path(), None)
     metadata = MetadataCatalog.get(dataset).as_dict()
-    if records is None or "thing_classes" not in metadata:
-        raise InputError(f"No data set {dataset!r} with `thing_classes` is registered.")
-
     old = set(map(class_key, old_classes))
-    classes = [*old_classes, *(x for x in metadata["thing_classes"] if class_key(x) not in old)]
+    classes = [*old_classes, *(x for x in own.class_names if class_key(x) not in old)]
     kept = {key: value for key, value in metadata.items() if key.startswith("keypoint_")}
     name = f"{dataset}_after_{len(old_classes)}"
-    own = Dataset(metadata["thing_classes"], records, [], "", Path(), None)
     put(
         name,
         partial(relabel, own, classes),

@@ -188,7 +188,8 @@ class TrainLoader:
         rows = [i for i, box in enumerate(annotations) if visible[i] and is_ordinary(box)]
         crowds = [i for i, box in enumerate(annotations) if visible[i] and not is_ordinary(box)]
         classes = torch.tensor([annotations[i]["category_id"] for i in rows], dtype=torch.int64)
-        item = view.item(picture, self.proposals) | {"crowd_boxes": boxes[crowds]}
+        item = view.item(picture, self.proposals)
+        item["crowd_boxes"] = boxes[crowds]
         item["instances"] = Instances(shape, gt_boxes=Boxes(boxes[rows]), gt_classes=classes)
         if self.masks and rows:
             masks = [box_mask(annotations[i], original[i]) for i in rows]

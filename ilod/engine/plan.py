@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import DatasetCatalog
 
-from ..data.catalog import Source, read_split, register_split
+from ..data.catalog import Source, read_split, register_split, registered_classes
 from ..data.loaders import registered_records
 from ..data.proposals import ProposalSource
 from ..data.protocol import Protocol, ProtocolStep, is_ordinary
@@ -92,17 +92,12 @@ def _single_stage(cfg: CfgNode) -> Stage:
     names = [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]
     if not names:
         raise InputError("The config has no data: set ILOD.PROTOCOL.INCREMENTS, or DATASETS.")
-    classes = [MetadataCatalog.get(name).get("thing_classes") for name in names]
+    classes = list(map(registered_classes, names))
     for name, own in zip(names, classes, strict=True):
-        if name not in DatasetCatalog or not own:
-            raise InputError(
-                f"No data set {name!r} with `thing_classes` is registered. "
-                "ILOD.IMPORTS can name a file that registers it."
-            )
-        if list(own) != list(classes[0]):
+        if own != classes[0]:
             raise InputError(f"The data sets {names[0]!r} and {name!r} have different classes.")
     cfg = changed(cfg, {"OUTPUT_DIR": str(output_folder(cfg))})
-    return Stage(cfg.ILOD.METHOD, cfg, list(classes[0]))
+    return Stage(cfg.ILOD.METHOD, cfg, classes[0])
 
 
 def _stage(

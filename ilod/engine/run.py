@@ -19,7 +19,7 @@ from ..evaluation.rows import Found, Truth
 from ..methods import get_method
 from ..model_folder import require_compatible
 from ..report.pictures import save_regressions
-from ..weights import count_classes, read_checkpoint
+from ..weights import classes_in
 from .locks import locked
 from .plan import output_folder, plan, require_labels
 from .provenance import identity
@@ -35,8 +35,7 @@ logger = logging.getLogger(__name__)
 def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[str, Any]:
     """Train and evaluate what `cfg` describes. Returns the results, which it also saves as JSON."""
     stages = plan(cfg)
-    weights = cfg.MODEL.WEIGHTS
-    known = count_classes(read_checkpoint(weights)["model"]) if weights else None
+    known = classes_in(cfg.MODEL.WEIGHTS)
     given = _given_stage(cfg, stages, known, eval_only)
     if eval_only and given is not None:
         return _evaluate_given(cfg, stages, given)

@@ -32,6 +32,7 @@ class Update:
     def __init__(self, model: nn.Module, optimizer: Optimizer, clip_norm: float = 0.0) -> None:
         self.model, self.optimizer, self.clip_norm = model, optimizer, clip_norm
         self._rates: dict[int, Tensor] = {}
+        self._owner = object()  # Marks our graphs among the model's.
 
     def __call__(self, inputs: list[dict]) -> Scalars:
         model: Any = self.model
@@ -73,9 +74,9 @@ class Update:
         batch = model.collate(inputs)
         if inside:
             with self._rates_on(model.device):
-                scalars, grads = replayer(iterate, batch, (self, self._settings()))
+                scalars, grads = replayer(iterate, batch, (self._owner, self._settings()))
         else:
-            scalars, grads = replayer(iterate, batch, (self, len(weights)))
+            scalars, grads = replayer(iterate, batch, (self._owner, len(weights)))
         for weight, grad in zip(weights, grads, strict=True):  # Each graph has its own.
             weight.grad = grad
         return _stacked(scalars if inside else self._step(scalars))

@@ -3,6 +3,7 @@
 Shapes: N images, A anchors, R regions, K classes. No shape depends on a tensor's values.
 """
 
+import weakref
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,7 +37,8 @@ class Network:
     """The fast form of a `GeneralizedRCNN`. Build a new one when a constant weight changes."""
 
     def __init__(self, model: GeneralizedRCNN, mode: Mode) -> None:
-        self.model, self.kernels = model, mode.kernels
+        # The model keeps this object, and a cycle would keep both, and their GPU memory, too long.
+        self.model, self.kernels = weakref.proxy(model), mode.kernels
         self.rpn = model.proposal_generator
         self.backbone = StagedBackbone(model.backbone, mode)
         self.rpn_head = None if self.rpn is None else RPNHead(self.rpn.rpn_head, mode)

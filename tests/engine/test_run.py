@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from detectron2.data.datasets import register_coco_instances
 
 import tiny
 from ilod.cli.train_net import main
@@ -190,3 +191,24 @@ def test_the_manuals_outside_method_runs_through_train_net(tmp_path, scenes):
     assert again.returncode == 1
     assert "the method's code was" in again.stderr
     assert "Traceback" not in again.stderr
+
+
+def test_a_users_registered_coco_data_trains_without_a_protocol(run, tmp_path, unpacked):
+    folder = unpacked("aquarium") / "valid"
+    register_coco_instances("my_fish", {}, str(folder / "_annotations.coco.json"), str(folder))
+    run("DATASETS.TRAIN", "my_fish", "DATASETS.TEST", "my_fish", "ILOD.PROTOCOL.INCREMENTS", "[]")
+    out = tmp_path / "out/seed0/faster_ilod"
+    assert ModelFolder(out).class_names[:2] == ["creatures", "fish"]
+    assert results(out)["steps"][0]["per_class"]["creatures"]["AP50"] is None
+
+
+def test_a_protocol_runs_on_coco_json_by_config_alone(run, tmp_path, unpacked):
+    data = {
+        "DATASET": unpacked("aquarium"),
+        "TRAIN_SPLIT": "train",
+        "TEST_SPLIT": "valid",
+        "INCREMENTS": "4,3",
+    }
+    run(*(x for key, value in data.items() for x in (f"ILOD.PROTOCOL.{key}", value)))
+    new = results(tmp_path / "out/seed0/faster_ilod")["steps"][1]["new_classes"]
+    assert new == ["shark", "starfish", "stingray"]

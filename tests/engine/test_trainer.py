@@ -1,6 +1,8 @@
+import gc
 import json
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -250,3 +252,12 @@ def test_schedules(values, expected):
         optimizer.step()
         scheduler.step()
     assert {i: rates[i] for i in expected} == pytest.approx(expected)
+
+
+def test_a_finished_trainers_model_is_freed_at_once(cfg):
+    gc.disable()
+    try:
+        model = weakref.ref(train(cfg).model)
+        assert model() is None
+    finally:
+        gc.enable()
