@@ -126,15 +126,14 @@ def _stage(
     return Stage(title, changed(cfg, values), list(step.classes), base=previous is None)
 
 
-def require_labels(stage: Stage, known: int) -> int:
-    """Check that the classes after the first `known` have boxes, and count the pictures."""
+def require_labels(stage: Stage, known: int) -> None:
+    """Check that the classes after the first `known` have boxes."""
     records = [record for name in stage.cfg.DATASETS.TRAIN for record in DatasetCatalog.get(name)]
     seen = {
         box["category_id"] for x in records for box in x.get("annotations", ()) if is_ordinary(box)
     }
     if absent := [name for i, name in enumerate(stage.class_names) if i >= known and i not in seen]:
         raise InputError(
-            f"{', '.join(stage.cfg.DATASETS.TRAIN) or 'DATASETS.TRAIN'} has no box to learn "
+            f"{', '.join(stage.cfg.DATASETS.TRAIN)} has no box to learn "
             f"{', '.join(map(repr, absent))} from."
         )
-    return len(records)

@@ -40,11 +40,10 @@ def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[
     if eval_only and given is not None:
         return _evaluate_given(cfg, stages, given)
 
-    has_protocol = bool(cfg.ILOD.PROTOCOL.INCREMENTS)
-    chosen = cfg.ILOD.STEP if has_protocol else -1
+    chosen = cfg.ILOD.STEP if cfg.ILOD.PROTOCOL.INCREMENTS else -1
     indices = range(given or 0, len(stages))
     to_train = [i for i in indices if not eval_only and i != given and chosen in (-1, i)]
-    _preflight(cfg, stages, to_train, 0 if has_protocol else known or 0)
+    _preflight(cfg, stages, to_train)
 
     with locked(output_folder(cfg)):
         return _carry_out(cfg, stages, given, to_train, resume, eval_only)
@@ -131,17 +130,17 @@ def _evaluate_given(cfg: CfgNode, stages: list[Stage], index: int) -> dict[str, 
     )
 
 
-def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int], known: int) -> None:
+def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int]) -> None:
     """Find what is wrong with any step's data before the first step trains, and show the plan."""
     pictures_used = registered_records(stages[-1].cfg.DATASETS.TEST)
     lines = []
     for index in to_train:
         stage, solver = stages[index], scheduled(stages[index].cfg).SOLVER
-        pictures_used += registered_records(stage.cfg.DATASETS.TRAIN)
-        known = len(stages[index - 1].class_names) if index else known
-        pictures = require_labels(stage, known)
+        pictures_used += (pictures := registered_records(stage.cfg.DATASETS.TRAIN))
+        if cfg.ILOD.PROTOCOL.INCREMENTS:
+            require_labels(stage, len(stages[index - 1].class_names) if index else 0)
         lines.append(
-            f"{stage.title}: {len(stage.class_names)} classes, {pictures} pictures, "
+            f"{stage.title}: {len(stage.class_names)} classes, {len(pictures)} pictures, "
             f"{solver.MAX_ITER} iterations of {solver.IMS_PER_BATCH} at rate {solver.BASE_LR:g}"
         )
     if (settings := cfg.ILOD.PROTOCOL).INCREMENTS and to_train:
