@@ -50,7 +50,10 @@ class Series:
 
     @property
     def class_names(self) -> list[str]:
-        return list(dict.fromkeys(name for step in self.steps for name in step.per_class))
+        """Those that are scored at some step. A user's test set may lack all the old ones."""
+        scores = [item for step in self.steps for item in step.per_class.items()]
+        scored = {name for name, score in scores if score.AP50 is not None}
+        return [name for name in dict(scores) if name in scored or not scored]
 
     def metric(self, index: int, key: str) -> Estimate | None:
         return estimate(getattr(trial.steps[index], key) for trial in self.trials)

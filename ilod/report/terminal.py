@@ -92,6 +92,8 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
     names = [f"step {row['step']}" + (f" {method}" if method else "") for method, row in rows]
     if len(set(names)) < len(names):
         names = [f"{name}, {row['dataset']}" for name, (_, row) in zip(names, rows, strict=True)]
+    if scorable := [i for i, (_, row) in enumerate(rows) if row["AP50"] is not None]:
+        names, rows = [names[i] for i in scorable], [rows[i] for i in scorable]
     scored = {
         name for _, row in rows for name, x in row["per_class"].items() if x["AP50"] is not None
     }
