@@ -72,8 +72,8 @@ def check_training(workload: Workload, case: Case) -> Iterator[Result]:
 
     def train(values: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
         """The first losses and gradients, and how far five steps at changing rates move weights."""
-        torch.manual_seed(0)
         cfg = workload.config(case, common | values)
+        torch.manual_seed(0)
         model = build_model(cfg)
         if values is PLAIN:
             batch = model.collate(inputs)
@@ -117,7 +117,8 @@ def check_graphs(workload: Workload, case: Case) -> Iterator[Result]:
 
 def check_detection(workload: Workload, case: Case) -> Iterator[Result]:
     """Of stock fp32 Detectron2's ten best detections in each picture, the share that we miss."""
-    inputs, cfg = workload.batches(case, 1)[0], workload.config(case)
+    inputs = workload.batches(case, 1)[0]
+    cfg = workload.config(case, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.001})
     model = build_model(cfg).eval()
     with torch.no_grad():
         expected = stock_copy(cfg, detector_state(model)).eval()(inputs)
@@ -143,7 +144,7 @@ def main() -> None:
     with plain_errors(), tempfile.TemporaryDirectory() as scratch:
         workload = Workload(args, Path(scratch), tuning=150 if on_gpu else 10)
         results = list(check_kernels(torch.device(args.device)))
-        for detector in "c4", "fpn":
+        for detector in "fpn", "c4":
             results += check_training(workload, Case("train", detector, size, 2, regions))
             results += check_detection(workload, Case("detect", detector, size, 4, regions))
             if on_gpu:
