@@ -12,12 +12,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 
+from ilod.cli.guard import plain_errors
 from ilod.config_files import SHIPPED, load_config
 from ilod.console import setup_logging
 from ilod.demo.scenes import draw_scenes
@@ -40,7 +42,8 @@ def _protocol(scenes: Path, out: Path) -> None:
     setup_logging(quiet=True)
     settings = SETTINGS | {"ILOD.PROTOCOL.DATASET": str(scenes), "OUTPUT_DIR": str(out)}
     pairs = [x for pair in settings.items() for x in pair]
-    run(load_config(SHIPPED / "recipes/small.yaml", pairs), resume=True)
+    with plain_errors():
+        run(load_config(SHIPPED / "recipes/small.yaml", pairs), resume=True)
 
 
 def attempt(scenes: Path, out: Path, should_kill: Callable[[float], bool]) -> int | None:
@@ -57,6 +60,10 @@ def attempt(scenes: Path, out: Path, should_kill: Callable[[float], bool]) -> in
     return process.exitcode
 
 
+def _is_due(out: Path, moment: float, in_a_save: bool, now: float) -> bool:
+    return now > moment and (not in_a_save or any(out.glob("*/.ilod-unfinished*.pth")))
+
+
 def same_weights(first: Path, second: Path) -> bool:
     a, b = (torch.load(folder / "step1/model_final.pth")["model"] for folder in (first, second))
     return all(torch.equal(a[key], b[key]) for key in a)
@@ -71,29 +78,21 @@ def main(argv: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         scenes, whole = Path(scratch, "scenes"), Path(scratch, "whole")
         draw_scenes(scenes, {"trainval": 16, "test": 4})
-        times: list[float] = []
-        if attempt(scenes, whole, lambda now: bool(times.append(now))):  # type: ignore[func-returns-value]
+        if attempt(scenes, whole, lambda _: False):
             sys.exit("The uninterrupted run failed.")
-        for kill in range(args.kills):
+        written = [path.stat().st_mtime for path in whole.rglob("*")]
+        duration = max(written) - min(written)
+        kills = 0
+        while kills < args.kills:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                out, in_a_save = Path(folder), kill % 3 == 0
-                moment = chance.uniform(0, 0.7 if in_a_save else 0.95) * times[-1]
-
-                def is_due(
-                    now: float, out: Path = out, moment: float = moment, in_a_save: bool = in_a_save
-                ) -> bool:
-                    return now > moment and (
-                        not in_a_save or any(out.glob("*/.ilod-unfinished*.pth"))
-                    )
-
-                killed = attempt(scenes, out, is_due) != 0
-                mid_save = any(out.glob("*/.ilod-unfinished*"))
+                out, moment = Path(folder), chance.random() * duration
+                if attempt(scenes, out, partial(_is_due, out, moment, kills % 3 == 0)) == 0:
+                    continue  # It finished first.
+                mid_save = ", mid-save" * any(out.glob("*/.ilod-unfinished*"))
                 good = attempt(scenes, out, lambda _: False) == 0 and same_weights(out, whole)
-            failures += not good
-            what = (
-                f"killed after {moment:.2f} s" + ", mid-save" * mid_save if killed else "not killed"
-            )
-            print(f"{kill + 1}: {what}: {'same weights' if good else 'FAILED'}", flush=True)
+            kills, failures = kills + 1, failures + (not good)
+            verdict = "same weights" if good else "FAILED"
+            print(f"{kills}: killed after {moment:.2f} s{mid_save}: {verdict}", flush=True)
     if failures:
         sys.exit(f"{failures} of {args.kills} resumes failed.")
 

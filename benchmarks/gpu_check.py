@@ -118,7 +118,7 @@ def check_graphs(workload: Workload, case: Case) -> Iterator[Result]:
 def check_detection(workload: Workload, case: Case) -> Iterator[Result]:
     """Of stock fp32 Detectron2's ten best detections in each picture, the share that we miss."""
     inputs = workload.batches(case, 1)[0]
-    cfg = workload.config(case, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.001})
+    cfg = workload.config(case, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0})
     model = build_model(cfg).eval()
     with torch.no_grad():
         expected = stock_copy(cfg, detector_state(model)).eval()(inputs)

@@ -8,7 +8,6 @@ from detectron2.data import DatasetCatalog
 from ..config_files import SHIPPED, load_config
 from ..console import say
 from ..engine.run import run
-from ..evaluation.retention import Comparison
 from ..evaluation.rows import Found, Truth
 from ..report.drawing import contact_sheet
 from ..report.page import write_report
@@ -45,23 +44,16 @@ def run_demo(out: Path, settings: list[Any]) -> list[dict[str, Any]]:
 
 
 def _save_comparison(out: Path, dataset: str) -> None:
-    """The first test scenes that mix old and new shapes, with the old objects missed dashed."""
+    """The first test scenes that mix old and new shapes, as each model sees them."""
     records = DatasetCatalog.get(dataset)
     truth = Truth.of(records)
     steps = ["base/step0", *(f"{method}/step1" for method in METHODS)]
-    before, *_ = models = [Found.load(out / step / "detections.npz") for step in steps]
+    models = [Found.load(out / step / "detections.npz") for step in steps]
     mixed = [
         i
         for i in range(len(records))
         if 2 <= (truth.classes[truth.image == i] < 3).sum() < (truth.image == i).sum()
     ]
-    comparisons = [Comparison.of(before, found, truth, labelled=True) for found in models]
-    rows = [
-        [
-            draw_found(records, i, x.after, CLASSES, x.counted[~x.kept], side=420)
-            for x in comparisons
-        ]
-        for i in mixed[:3]
-    ]
+    rows = [[draw_found(records, i, x, CLASSES, side=420) for x in models] for i in mixed[:3]]
     titles = ["Before", *(f"After {name}" for name in METHODS.values())]
     save_picture(contact_sheet(rows, titles), out / "forgetting.png")

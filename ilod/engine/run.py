@@ -134,7 +134,7 @@ def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int]) -> None:
     """Find what is wrong with any step's data before the first step trains, and show the plan."""
     pictures_used = registered_records(stages[-1].cfg.DATASETS.TEST)
     lines = []
-    for index in to_train:
+    for index in (index for index in to_train if not stages[index].folder.finished):
         stage, solver = stages[index], scheduled(stages[index].cfg).SOLVER
         pictures_used += (pictures := registered_records(stage.cfg.DATASETS.TRAIN))
         if cfg.ILOD.PROTOCOL.INCREMENTS:
@@ -143,14 +143,14 @@ def _preflight(cfg: CfgNode, stages: list[Stage], to_train: list[int]) -> None:
             f"{stage.title}: {len(stage.class_names)} classes, {len(pictures)} pictures, "
             f"{solver.MAX_ITER} iterations of {solver.IMS_PER_BATCH} at rate {solver.BASE_LR:g}"
         )
-    if (settings := cfg.ILOD.PROTOCOL).INCREMENTS and to_train:
+    if (settings := cfg.ILOD.PROTOCOL).INCREMENTS and lines:
         path = Source.find(settings.DATASET).path
         for split in settings.TRAIN_SPLIT, settings.TEST_SPLIT:
             if problems := read_split(path, split).problems:
                 logger.warning(
                     "%s, %s: %d problems, such as %s", path, split, len(problems), problems[0]
                 )
-    if not all(stages[index].folder.finished for index in to_train):
+    if lines:
         require_readable(pictures_used)
     for line in lines:
         say(line)

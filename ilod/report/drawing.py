@@ -65,6 +65,7 @@ def draw(
         values = np.asarray(scores, float)
         texts = [f"{text} {score:.0%}" for text, score in zip(texts, values, strict=True)]
         order.sort(key=lambda i: values[i])  # The surest are drawn last, on top.
+    texts = [f"lost: {class_names[classes[i]]}" if missed[i] else x for i, x in enumerate(texts)]
 
     side = (picture.width * picture.height) ** 0.5
     width, font_size = max(round(side / 240), 1), max(round(side / 38), 9)
