@@ -85,7 +85,10 @@ class IncrementalTrainer(DefaultTrainer):
         self.model.method.before_train(self)
         self.register_hooks([SaveOnSignal()])
         super().before_train()
-        if self.start_iter >= self.max_iter:  # It may have been stopped just after its last save.
+        if self.start_iter >= self.max_iter:  # It may have been stopped among its last saves.
+            self.iter = self.start_iter - 1
+            if Path(self.checkpointer.get_checkpoint_file()).stem != "model_final":
+                self.checkpointer.save("model_final", iteration=self.iter)
             self._describe()
 
     def run_step(self) -> None:

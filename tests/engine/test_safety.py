@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,3 +110,22 @@ def test_a_damaged_picture_is_reported_before_training(run, tmp_path, scenes):
 def test_running_out_of_gpu_memory_says_what_to_lower():
     with pytest.raises(SystemExit, match=r"SOLVER\.IMS_PER_BATCH"), plain_errors():
         raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    "name", ["prototypes.safetensors", "model_final.pth", "config.yaml", "ilod.json"]
+)
+def test_a_stop_among_the_last_saves_is_made_good(run, tmp_path, monkeypatch, name):
+    replace, pairs = Path.replace, ("SOLVER.MAX_ITER", 4)  # A periodic save falls on the last one.
+
+    def stop_at_name(path, target):
+        if target == tmp_path / "out/step1" / name:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Path, "replace", stop_at_name)
+        run("out", *pairs)
+    assert tiny.same_state(run("out", *pairs), run("whole", *pairs))
+    resumed, whole = (tmp_path / out / "step1/prototypes.safetensors" for out in ("out", "whole"))
+    assert resumed.read_bytes() == whole.read_bytes()
