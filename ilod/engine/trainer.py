@@ -41,6 +41,9 @@ class IncrementalTrainer(DefaultTrainer):
     Use it as a `DefaultTrainer`: override any `build_*` method, and register any hooks.
     """
 
+    iter: int
+    start_iter: int
+
     def __init__(self, cfg: CfgNode, deployed: CfgNode | None = None) -> None:
         """`deployed` is the config to save with the model, if not the one that trains it."""
         if cfg.SOLVER.MAX_ITER < 1:
