@@ -19,7 +19,7 @@ from .errors import InputError
 from .files import write_json, write_text
 from .settings import changed, differences, flatten, lookup
 
-__all__ = ["ModelFolder", "require_compatible"]
+__all__ = ["ModelFolder", "history", "require_compatible"]
 
 FORMAT_VERSION = 1
 
@@ -47,6 +47,11 @@ class ModelFolder:
         """The finished folder that these weights are the model of, if there is one."""
         folder = cls(Path(weights).parent)
         return folder if folder.finished and Path(weights) == folder.weights else None
+
+    def holds(self, weights: str) -> bool:
+        """Whether these weights are this folder's finished model, by whatever path."""
+        own = self.of(weights)
+        return own is not None and own.path.resolve() == self.path.resolve()
 
     @property
     def weights(self) -> Path:
@@ -106,6 +111,13 @@ class ModelFolder:
         write_text(self.config, stock.dump())
         content = {"format_version": FORMAT_VERSION, "class_names": class_names, "steps": steps}
         write_json(self.manifest, content)
+
+
+def history(weights: str, class_names: Sequence[str]) -> list[dict[str, Any]]:
+    """The steps that led to some weights. A stranger's detector was simply given its classes."""
+    if folder := ModelFolder.of(weights):
+        return folder.steps
+    return [{"method": "given", "new_classes": list(class_names)}] if class_names else []
 
 
 def require_compatible(weights: str, cfg: CfgNode, class_names: Sequence[str] | None) -> None:

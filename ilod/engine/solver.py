@@ -34,13 +34,11 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
         bias_lr_factor=solver.BIAS_LR_FACTOR,
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
-    if cfg.ILOD.SOLVER.OPTIMIZER == "adamw":
-        groups = _scaled_to_resnet(groups, model)
     options = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
     if cfg.ILOD.SOLVER.OPTIMIZER == "adamw":
         on_gpu = next(model.parameters()).is_cuda
         return maybe_add_gradient_clipping(cfg, torch.optim.AdamW)(
-            groups, capturable=on_gpu, **options
+            _scaled_to_resnet(groups, model), capturable=on_gpu, **options
         )
     return maybe_add_gradient_clipping(cfg, torch.optim.SGD)(
         groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, **options

@@ -17,7 +17,7 @@ from ..errors import InputError
 from ..evaluation.retention import STILL_FOUND
 from ..files import remove_leftovers, write_json, write_text
 from ..methods import get_method
-from ..model_folder import ModelFolder
+from ..model_folder import ModelFolder, history
 from ..prototypes import Prototypes
 from ..settings import changed, differences
 from .checkpointer import detector_state, save_checkpoint
@@ -89,14 +89,12 @@ class Stage:
         model = IncrementalTrainer.build_model(changed(cfg, {"ILOD.METHOD": "finetune"}))
         inputs = training_inputs(changed(cfg, {"DATASETS.TRAIN": ()}), self.class_names, True)
         inputs = {key: inputs[key] for key in ("the class order", "MODEL.WEIGHTS")}
-        source = ModelFolder.of(weights)
-        is_own = source is not None and source.path.resolve() == self.folder.path.resolve()
-        if not is_own and self._begin(inputs, False) and comm.is_main_process():
+        is_new = not self.folder.holds(weights) and self._begin(inputs, False)
+        if is_new and comm.is_main_process():
             save_checkpoint(self.folder.weights, {"model": detector_state(model)})
             if prototypes := Prototypes.of(weights):
                 prototypes.save(self.folder.prototypes)
-            given = [{"method": "given", "new_classes": self.class_names}]
-            self.folder.describe(cfg, self.class_names, source.steps if source else given)
+            self.folder.describe(cfg, self.class_names, history(weights, self.class_names))
         comm.synchronize()
 
     def _begin(self, inputs: dict[str, Any], resume: bool) -> bool:

@@ -21,7 +21,7 @@ from ..data.loaders import DetectionLoader, TrainLoader, build_train_loader, reg
 from ..errors import InputError
 from ..evaluation.coco import build_evaluator
 from ..evaluation.evaluator import IncrementalEvaluator
-from ..model_folder import ModelFolder
+from ..model_folder import ModelFolder, history
 from ..prototypes import Prototypes, collect_prototypes
 from ..rcnn import build_incremental, training_classes
 from ..settings import changed
@@ -48,11 +48,8 @@ class IncrementalTrainer(DefaultTrainer):
         """`deployed` is the config to save with the model, if not the one that trains it."""
         if cfg.SOLVER.MAX_ITER < 1:
             raise InputError("SOLVER.MAX_ITER must be at least 1.")
-        self._teacher_folder = ModelFolder.of(cfg.MODEL.WEIGHTS)
-        if (
-            self._teacher_folder
-            and self._teacher_folder.path.resolve() == Path(cfg.OUTPUT_DIR).resolve()
-        ):
+        self._folder = ModelFolder(Path(cfg.OUTPUT_DIR))
+        if self._folder.holds(cfg.MODEL.WEIGHTS):
             raise InputError(
                 f"OUTPUT_DIR holds MODEL.WEIGHTS, {cfg.MODEL.WEIGHTS}. Choose another."
             )
@@ -127,7 +124,7 @@ class IncrementalTrainer(DefaultTrainer):
             if found := collect_prototypes(
                 self.model, batches, Prototypes.of(self.cfg.MODEL.WEIGHTS)
             ):
-                found.save(ModelFolder(Path(self.cfg.OUTPUT_DIR)).prototypes)
+                found.save(self._folder.prototypes)
 
     def _describe(self) -> None:
         if not comm.is_main_process():
@@ -135,7 +132,6 @@ class IncrementalTrainer(DefaultTrainer):
         student, cfg = self.model, self.cfg
         count, known = student.roi_heads.num_classes, student.num_old_classes
         names = list(training_classes(cfg) or map(str, range(count)))
-        steps = [{"method": "given", "new_classes": names[:known]}] if known else []
         step = {
             "method": cfg.ILOD.METHOD if known or student.method.joint else "base",
             "new_classes": names[known:],
@@ -144,8 +140,8 @@ class IncrementalTrainer(DefaultTrainer):
             "learning_rate": cfg.SOLVER.BASE_LR,
             "seed": cfg.SEED,
         }
-        steps = self._teacher_folder.steps if self._teacher_folder else steps
-        ModelFolder(Path(cfg.OUTPUT_DIR)).describe(self._deployed, names, [*steps, step])
+        steps = [*history(cfg.MODEL.WEIGHTS, names[:known]), step]
+        self._folder.describe(self._deployed, names, steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Detectron2 0.6 leaves the optimizer out. The finished model needs none."""
