@@ -169,6 +169,8 @@ def _eval(parser: ArgumentParser) -> None:
     _model(parser)
     parser.add_argument("data", metavar="DATA", help=_DATA)
     parser.add_argument("--split", metavar="S", help="default: the validation split")
+    text = "how AP is computed: by pycocotools, or by the 11 points of VOC 2007"
+    parser.add_argument("--ap-rule", choices=["coco", "voc"], help=text)
     _processes(parser)
     _rename(parser)
     _json(parser)

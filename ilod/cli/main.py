@@ -102,9 +102,10 @@ def _add(min_retention: float | None, **arguments: Any) -> None:
         sys.exit(BELOW_MIN_RETENTION)
 
 
-def _eval(json: bool, **arguments: Any) -> None:
+def _eval(json: bool, ap_rule: str | None, **arguments: Any) -> None:
     from .printing import print_evaluation
 
+    arguments |= {"ap_rule": ap_rule} if ap_rule else {}
     (_print_json if json else print_evaluation)(ilod.evaluate(**arguments))
 
 

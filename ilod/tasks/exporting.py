@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config_files import override
+from ..config_files import import_user_code, override
 from ..errors import InputError
 from ..export import export_model
 from ..model_files import find_model
@@ -21,6 +21,7 @@ def export_to(
     class_names: str | Path | Sequence[str] | None = None,
     settings: Sequence[Any] = (),
 ) -> None:
+    import_user_code(settings)
     files, out = find_model(model, config, class_names), Path(out).expanduser()
     if out.is_dir() or out.resolve() in [path.resolve() for path in files.paths]:
         raise InputError(f"{out} is a folder or one of the model's own files. Choose another name.")
