@@ -4,28 +4,54 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-__all__ = ["digest", "remove_leftovers", "replacing", "write_bytes", "write_json", "write_text"]
+__all__ = [
+    "digest",
+    "encode",
+    "listing",
+    "naming",
+    "remove_leftovers",
+    "replacing",
+    "write_bytes",
+    "write_json",
+    "write_text",
+]
 
 _UNFINISHED = ".ilod-unfinished-"
+
+
+class _WriteError(OSError):
+    """Its message already names the file."""
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Say which file was being written in an `OSError`, as that of a full disk does not."""
+    try:
+        yield
+    except (_WriteError, BrokenPipeError):
+        raise
+    except OSError as error:
+        raise _WriteError(f"{path} cannot be written: {error.strerror or error}.") from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` if the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{_UNFINISHED}{uuid.uuid4().hex}{path.suffix or '.tmp'}")
-    try:
-        yield temporary
-        temporary.replace(path)
-    except OSError as error:
-        raise OSError(f"{path} cannot be written: {error.strerror or error}.") from error
-    finally:
-        temporary.unlink(missing_ok=True)
+    with naming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())  # Or a power cut could leave the new name with no content.
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def remove_leftovers(folder: Path) -> None:
@@ -35,18 +61,49 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())  # Or a power cut could leave the new name with no content.
+    """Write a file whole or not at all."""
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def encode(text: str) -> bytes:
+    """Return UTF-8. A file name's bytes that are not UTF-8 become escapes that JSON reads back."""
+    return text.encode(errors="backslashreplace")
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode(errors="backslashreplace"))
+    """Write UTF-8 text whole or not at all."""
+    write_bytes(path, encode(text))
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write JSON whole or not at all. `json.loads` gives every file name back as it was."""
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+@contextmanager
+def listing(
+    write: Callable[[str], Any], ensure_ascii: bool = False
+) -> Iterator[Callable[[Any], None]]:
+    """Write a JSON list an item at a time, laid out as by `write_json`.
+
+    Args:
+        write: takes each piece of the text.
+        ensure_ascii: whether to escape other characters.
+
+    Yields:
+        A function that adds an item.
+    """
+    opening = "["
+
+    def add(item: Any) -> None:
+        nonlocal opening
+        text = json.dumps([item], indent=1, ensure_ascii=ensure_ascii, allow_nan=False)
+        write(opening + text[1:-2])
+        opening = ","
+
+    yield add
+    write("[]\n" if opening == "[" else "\n]\n")
 
 
 def digest(path: str | Path) -> str:

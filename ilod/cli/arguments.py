@@ -1,6 +1,8 @@
 """The `ilod` command's arguments."""
 
 import csv
+import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +28,24 @@ def parse(argv: list[str]) -> Namespace:
     if not argv or argv[0] not in _COMMANDS:
         return parser.parse_args(argv or ["--help"])
     # Only a parser without subcommands lets options stand among the KEY VALUE pairs.
-    return commands.choices[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))
+    parser = commands.choices[argv[0]]
+    arguments = parser.parse_intermixed_args(argv[1:], Namespace(command=argv[0]))
+    if argv[0] == "predict":  # Its paths end where the first config key stands.
+        words = arguments.paths + arguments.settings
+        end = next((i for i, word in enumerate(words) if _is_key(word)), len(words))
+        arguments.paths, arguments.settings = words[:end], words[end:]
+        if not arguments.paths:
+            parser.error("give a PATH before the KEY VALUE pairs")
+    return arguments
+
+
+def _is_key(word: str) -> bool:
+    """Whether a word is spelt as a config key, and is not a file such as IMG_1.JPG."""
+    from ..data import IMAGE_SUFFIXES
+    from ..tasks.video import VIDEO_SUFFIXES
+
+    is_file = word.lower().endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)) or os.path.exists(word)
+    return not is_file and re.fullmatch(r"[A-Z_]+(\.[A-Z0-9_]+)*", word) is not None
 
 
 def _names(text: str) -> list[str]:
@@ -184,6 +203,7 @@ def _predict(parser: ArgumentParser) -> None:
     option("--out", metavar="DIR", help="for drawn pictures and JSON (default: predictions)")
     option("--threshold", type=float, metavar="X", help="the lowest score to list and draw")
     _json(parser)
+    _settings(parser)
 
 
 def _report(parser: ArgumentParser) -> None:

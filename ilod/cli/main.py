@@ -1,13 +1,19 @@
 """The `ilod` command. Each subcommand calls one function, and prints what it returns."""
 
+import io
 import json as json_module
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ilod
 
+from ..errors import Interrupted
 from . import train_net
 from .arguments import parse
 from .guard import plain_errors
@@ -21,6 +27,9 @@ _PROCESS_OPTIONS = "num_gpus", "num_machines", "machine_rank", "dist_url"
 
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # A file's name need not be valid Unicode.
+            stream.reconfigure(errors="backslashreplace")
     if argv[:1] == ["run"]:  # Its arguments are Detectron2's.
         return train_net.main(argv[1:])
     arguments = vars(parse(argv))
@@ -35,7 +44,25 @@ def main(argv: list[str] | None = None) -> None:
         if where:
             in_every_process(partial(command, **arguments), arguments["settings"], **where)
         else:
-            command(**arguments)
+            with _sigterm_as_ctrl_c():
+                command(**arguments)
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Unwind on SIGTERM, so that unfinished files are removed."""
+
+    def interrupt(number: int, _: Any) -> None:
+        raise Interrupted("", number)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _print_json(value: Any) -> None:
@@ -47,8 +74,9 @@ def _demo(out: Path, settings: list[str]) -> None:
     from ..demo.story import run_demo
     from ..report.terminal import print_results
 
-    print_results(run_demo(out, settings))
-    print(f"\nLook at {out / 'forgetting.png'} and {out / 'report.html'}")
+    runs, (comparison, page) = run_demo(out, settings)
+    print_results(runs)
+    print(f"\nLook at {comparison} and {page}")
 
 
 def _inspect(
@@ -110,15 +138,15 @@ def _eval(json: bool, ap_rule: str | None, **arguments: Any) -> None:
 
 
 def _predict(json: bool, out: str | None, **arguments: Any) -> None:
-    from .printing import print_predictions
+    ilod.require_detectron2()
+    from ..evaluation.retention import CONFIDENT
+    from ..tasks.predicting import stream_predictions
+    from .predictions import print_entries
 
-    out = out or (None if json else "predictions")
-    entries = ilod.predict(out=out, **arguments)
-    if json:
-        _print_json(entries)
-    else:
-        print_predictions(entries, arguments["threshold"], out)
-    if failed := sum("error" in entry for entry in entries):
+    out, threshold = out or (None if json else "predictions"), arguments["threshold"]
+    with closing(stream_predictions(out=out, **arguments)) as entries:
+        failed = print_entries(entries, CONFIDENT if threshold is None else threshold, out, json)
+    if failed:
         sys.exit(f"Error: {failed} of the files could not be read.")
 
 

@@ -1,11 +1,14 @@
 """A small data set of shapes on mottled backgrounds, in VOC's layout."""
 
 import colorsys
+import io
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+
+from ..ownership import write_once
 
 __all__ = ["CLASSES", "draw_scenes"]
 
@@ -33,15 +36,15 @@ _SMOOTH = 3  # Drawn this many times too large, and shrunk.
 def draw_scenes(root: Path, splits: Mapping[str, int], seed: int = 0) -> None:
     """Write so many scenes for each split. Every scene mixes the classes at random."""
     random = np.random.default_rng(seed)
-    for folder in "JPEGImages", "Annotations", "ImageSets/Main":
-        (root / folder).mkdir(parents=True, exist_ok=True)
     for split, count in splits.items():
         names = [f"{split}_{number:04d}" for number in range(count)]
         for name in names:
-            picture, objects = _scene(random)
-            picture.save(root / "JPEGImages" / f"{name}.jpg", quality=92)
-            (root / "Annotations" / f"{name}.xml").write_text(_annotation(picture.size, objects))
-        (root / "ImageSets/Main" / f"{split}.txt").write_text("\n".join(names) + "\n")
+            (picture, objects), encoded = _scene(random), io.BytesIO()
+            picture.save(encoded, "JPEG", quality=92)
+            write_once(root / "JPEGImages" / f"{name}.jpg", encoded.getvalue())
+            annotation = _annotation(picture.size, objects)
+            write_once(root / "Annotations" / f"{name}.xml", annotation.encode())
+        write_once(root / "ImageSets/Main" / f"{split}.txt", ("\n".join(names) + "\n").encode())
 
 
 def _scene(random: np.random.Generator) -> tuple[Image.Image, list[tuple[str, np.ndarray]]]:

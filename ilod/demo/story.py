@@ -9,6 +9,7 @@ from ..config_files import SHIPPED, load_config
 from ..console import say
 from ..engine.run import run
 from ..evaluation.rows import Found, Truth
+from ..ownership import Outputs, mark_output_folder
 from ..report.drawing import contact_sheet
 from ..report.page import write_report
 from ..report.pictures import draw_found, save_picture
@@ -20,13 +21,22 @@ METHODS = {"finetune": "fine-tuning", "faster_ilod": "Faster ILOD", "completion"
 SCENES = {"trainval": 400, "test": 100}
 
 
-def run_demo(out: Path, settings: list[Any]) -> list[dict[str, Any]]:
-    """Returns each method's results, and leaves forgetting.png and report.html in `out`."""
+def run_demo(out: Path, settings: list[Any]) -> tuple[list[dict[str, Any]], list[Path]]:
+    """Train the demo's models on drawn scenes.
+
+    Args:
+        out: the folder for the scenes, the models and the report.
+        settings: config keys and their values in turn.
+
+    Returns:
+        Each method's results, and the paths of forgetting.png and report.html.
+    """
     say(
         f"A detector of {', '.join(CLASSES[:3])} will learn {' and '.join(CLASSES[3:])}, from "
         "scenes in which only those two are labelled."
     )
     draw_scenes(out / "scenes", SCENES)
+    mark_output_folder(out / "scenes")
     pairs = [
         "ILOD.PROTOCOL.DATASET",
         str(out.absolute() / "scenes"),
@@ -38,12 +48,12 @@ def run_demo(out: Path, settings: list[Any]) -> list[dict[str, Any]]:
         run(load_config(SHIPPED / "small/demo.yaml", [*pairs, "ILOD.METHOD", method]), resume=True)
         for method in METHODS
     ]
-    write_report([Path(results["file"]) for results in runs], out / "report.html")
-    _save_comparison(out, runs[0]["steps"][1]["dataset"])
-    return runs
+    page = Outputs().free_name(out / "report.html")
+    write_report([Path(results["file"]) for results in runs], page)
+    return runs, [_save_comparison(out, runs[0]["steps"][1]["dataset"]), page]
 
 
-def _save_comparison(out: Path, dataset: str) -> None:
+def _save_comparison(out: Path, dataset: str) -> Path:
     """The first test scenes that mix old and new shapes, as each model sees them."""
     records = DatasetCatalog.get(dataset)
     truth = Truth.of(records)
@@ -56,4 +66,4 @@ def _save_comparison(out: Path, dataset: str) -> None:
     ]
     rows = [[draw_found(records, i, x, CLASSES, side=420) for x in models] for i in mixed[:3]]
     titles = ["Before", *(f"After {name}" for name in METHODS.values())]
-    save_picture(contact_sheet(rows, titles), out / "forgetting.png")
+    return save_picture(contact_sheet(rows, titles), out / "forgetting.png")

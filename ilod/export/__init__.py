@@ -9,7 +9,7 @@ import torch
 from detectron2.config import CfgNode
 
 from ..errors import InputError
-from ..files import replacing
+from ..ownership import Outputs
 from .check import check_file, made_up_picture
 from .detector import Detector
 from .formats import FORMATS
@@ -31,7 +31,7 @@ def export_model(cfg: CfgNode, class_names: Sequence[str], format: str, out: Pat
         raise InputError(f"{out} holds the weights to export. Name another file to write.")
 
     detector = Detector(cfg)
-    with replacing(out) as file, torch.no_grad(), warnings.catch_warnings():
+    with Outputs().writing(out) as file, torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The tracer warns of each assertion in Detectron2.
         try:
             FORMATS[format].write(detector, made_up_picture(96, 128), class_names, file)

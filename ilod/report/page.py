@@ -11,7 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from ..errors import InputError
-from ..files import write_text
+from ..files import encode, replacing, write_bytes
+from ..ownership import Outputs, sealed
 from .charts import accuracy_charts, loss_charts
 from .runs import Run, read_runs
 from .series import Series, group_runs
@@ -26,21 +27,39 @@ _PICTURE_SIZE = 900, 900
 
 
 def write_report(runs: Sequence[Path], out: Path) -> list[Path]:
-    """Write `out`, and beside a page its table as .csv, .md and .tex. Returns what was written."""
+    """Write the report of some runs. Only files that ilod wrote, unedited, are replaced.
+
+    Args:
+        runs: results files, or folders that hold some.
+        out: a .html, .csv, .md or .tex file. A table beside a page is left out, with a warning,
+            if somebody else's file has its name.
+
+    Returns:
+        The files that were written, `out` first.
+    """
     writers = {".html": _as_page, ".csv": as_csv, ".md": as_markdown, ".tex": as_latex}
     if out.suffix.lower() not in writers:
         raise InputError(f"{out}: a report's name ends in one of {', '.join(writers)}.")
-    paths = [out]
-    if out.suffix.lower() == ".html":
-        paths += [out.with_suffix(suffix) for suffix in writers if suffix != ".html"]
-    found = read_runs(runs)
-    for path in paths:
+    found, outputs = read_runs(runs), Outputs()
+    tables = list(writers)[1:] if out.suffix.lower() == ".html" else []
+    for path in (paths := [out, *map(out.with_suffix, tables)]):
         if path.is_dir() or path.resolve() in (run.file for run in found):
             raise InputError(f"{path} is a folder or an input. Give the report another name.")
-    series = group_runs(found)
+    outputs.require_replaceable([out])
+    series, contents = group_runs(found), {}
     for path in paths:
-        write_text(path, writers[path.suffix.lower()](series))
-    return paths
+        if outputs.is_replaceable(path):
+            contents[path] = encode(writers[path.suffix.lower()](series))
+        else:
+            logger.warning("%s is left as it is, since ilod cannot prove that it wrote it.", path)
+    for path, content in contents.items():
+        if path.suffix.lower() != ".csv":
+            table = contents.get(out.with_suffix(".csv")) if path == out else None
+            write_bytes(path, sealed(content, path.suffix, table))
+        else:  # It can hold no comment, so a page vouches for it, or else the ledger does.
+            with outputs.writing(path) if path == out else replacing(path) as temporary:
+                temporary.write_bytes(content)
+    return list(contents)
 
 
 def _as_page(series: Sequence[Series]) -> str:

@@ -12,7 +12,7 @@ from ..data import read_image
 from ..data.readers.dataset import Record
 from ..evaluation.retention import CONFIDENT, Comparison
 from ..evaluation.rows import Found
-from ..files import replacing
+from ..ownership import Outputs
 from .drawing import draw
 
 __all__ = ["draw_found", "save_picture", "save_regressions"]
@@ -47,10 +47,18 @@ def draw_found(
     )
 
 
-def save_picture(picture: Image.Image, path: Path) -> None:
+def save_picture(picture: Image.Image, path: Path) -> Path:
+    """Save an image, under a numbered name if a file that ilod did not write is at `path`.
+
+    Returns:
+        The path that it has.
+    """
+    outputs = Outputs()
+    path = outputs.free_name(path)
     if comm.is_main_process():
-        with replacing(path) as temporary:
+        with outputs.writing(path) as temporary:
             picture.save(temporary, quality=90)
+    return path
 
 
 def save_regressions(
@@ -59,13 +67,12 @@ def save_regressions(
     """Save the pictures that lost the most, before and after, and describe them for a report."""
     lost, entries = comparison.counted[~comparison.kept], []
     for rank, image in enumerate(comparison.worst(_REGRESSIONS), 1):
-        names = {when: f"regressions/{rank}_{when}.jpg" for when in ("before", "after")}
-        save_picture(
-            draw_found(records, image, comparison.before, class_names), folder / names["before"]
-        )
-        save_picture(
-            draw_found(records, image, comparison.after, class_names, lost), folder / names["after"]
-        )
+        drawings = {
+            "before": draw_found(records, image, comparison.before, class_names),
+            "after": draw_found(records, image, comparison.after, class_names, lost),
+        }
+        paths = {x: folder / f"regressions/{rank}_{x}.jpg" for x in drawings}
+        names = {x: f"regressions/{save_picture(drawings[x], paths[x]).name}" for x in drawings}
         classes = [class_names[index] for index in lost.classes[lost.image == image]]
         entries.append({"file": Path(records[image]["file_name"]).name, "lost": classes} | names)
     return entries

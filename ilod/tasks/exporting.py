@@ -8,6 +8,7 @@ from ..config_files import import_user_code, override
 from ..errors import InputError
 from ..export import export_model
 from ..model_files import find_model
+from ..ownership import Outputs
 
 __all__ = ["export_to"]
 
@@ -21,9 +22,18 @@ def export_to(
     class_names: str | Path | Sequence[str] | None = None,
     settings: Sequence[Any] = (),
 ) -> None:
+    """Write a detector as one file, which needs neither ilod nor Detectron2.
+
+    Args:
+        model: a model folder, or a Detectron2 checkpoint together with `config` and `class_names`.
+        out: the file to write. Only an earlier export is replaced.
+        format: "onnx" or "torchscript".
+        settings: config keys and their values in turn.
+    """
     import_user_code(settings)
     files, out = find_model(model, config, class_names), Path(out).expanduser()
     if out.is_dir() or out.resolve() in [path.resolve() for path in files.paths]:
         raise InputError(f"{out} is a folder or one of the model's own files. Choose another name.")
+    Outputs().require_replaceable([out])
     override(files.cfg, settings)
     export_model(files.cfg, files.class_names, format, out)

@@ -1,9 +1,10 @@
-"""`ilod predict`: detections in pictures and videos, as JSON and drawn."""
+"""`ilod predict`: detections in images and videos, as JSON and drawn."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from contextlib import ExitStack, closing
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,25 @@ import numpy as np
 from detectron2.structures import Instances
 from PIL import Image
 
+from ..config_files import import_user_code
 from ..console import track
 from ..data import IMAGE_SUFFIXES, read_image
 from ..data.masks import encode_mask
 from ..detector import Detector
 from ..errors import InputError
 from ..evaluation.retention import CONFIDENT
-from ..files import write_json
+from ..files import encode, listing
+from ..ownership import PREDICTIONS, Outputs, earlier_drawings
 from ..report.drawing import draw, draw_shapes
-from ..report.pictures import save_picture
 from .inputs import find_files
 from .video import VIDEO_SUFFIXES, Video
 
-__all__ = ["predict"]
+__all__ = ["predict", "stream_predictions"]
 
 logger = logging.getLogger(__name__)
 
-_LISTING = "predictions.json"
+Entry = dict[str, Any]
+
 _CHUNK = 8
 
 
@@ -40,45 +43,79 @@ def predict(
     class_names: str | Path | Sequence[str] | None = None,
     threshold: float | None = None,
     settings: Sequence[Any] = (),
-) -> list[dict[str, Any]]:
-    """An entry for each picture and video frame; that of an unreadable file has an "error".
+) -> list[Entry]:
+    """Detect objects in images and videos.
 
-    With `out`, the entries and the drawn pictures are saved there, under the inputs' relative
-    paths. Without a `threshold`, entries follow the model's own and pictures show scores from 0.5.
+    Args:
+        model: a model folder, or a Detectron2 checkpoint together with `config` and `class_names`.
+        paths: images, videos, or folders of them.
+        out: a folder for predictions.json and the drawn images, which keep the inputs' relative
+            paths. Only files that ilod wrote are replaced in it.
+        threshold: the lowest score to list and draw. By default the entries follow the model's
+            own, and the drawings show scores from 0.5.
+        settings: config keys and their values in turn.
+
+    Returns:
+        An entry for each image and video frame, with its "file" and "detections". A file that
+        cannot be read to its end adds an entry with an "error".
     """
-    files = find_files(paths, (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES))
+    options: dict[str, Any] = {"config": config, "class_names": class_names, "settings": settings}
+    return list(stream_predictions(model, paths, out, threshold=threshold, **options))
+
+
+def stream_predictions(
+    model: str | Path,
+    paths: Sequence[str | Path],
+    out: str | Path | None = None,
+    *,
+    config: str | Path | None = None,
+    class_names: str | Path | Sequence[str] | None = None,
+    threshold: float | None = None,
+    settings: Sequence[Any] = (),
+) -> Generator[Entry, None, None]:
+    """Do as `predict` does, in memory that does not grow with the number of frames.
+
+    Yields:
+        The entries, as they are made. predictions.json is replaced only after the last of them.
+    """
+    import_user_code(settings)
+    files, outputs = find_files(paths, (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)), Outputs()
     folder = None if out is None else Path(out).expanduser()
-    targets = {} if folder is None else _targets(files, folder, paths)
-    files = {file: files[file] for file in targets} or files
+    targets = {} if folder is None else _targets(files, folder, outputs)
     if threshold is not None:
         settings = [*settings, "MODEL.ROI_HEADS.SCORE_THRESH_TEST", threshold]
     detector = Detector.open(model, config, class_names, settings)
-    if folder is not None:
-        write_json(folder / _LISTING, [])  # Marks the folder as ours, should this be interrupted.
-    job = _Job(detector, targets, CONFIDENT if threshold is None else threshold)
+    job = _Job(detector, targets, outputs, CONFIDENT if threshold is None else threshold)
+    with closing(job.entries(files)) as entries:
+        if folder is None:
+            yield from entries
+            return
+        with (
+            outputs.writing(folder / PREDICTIONS) as temporary,
+            temporary.open("wb") as file,
+            listing(lambda text: file.write(encode(text))) as add,
+        ):
+            for entry in entries:
+                add(entry)
+                yield entry
 
-    videos = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
-    by_file = job.pictures([file for file in files if file.suffix.lower() not in VIDEO_SUFFIXES])
-    by_file |= {file: job.video(file) for file in videos}
-    entries = [{"file": name.as_posix()} | x for file, name in files.items() for x in by_file[file]]
-    if folder is not None:
-        write_json(folder / _LISTING, entries)
-    return entries
+
+def _is_video(file: Path) -> bool:
+    return file.suffix.lower() in VIDEO_SUFFIXES
 
 
-def _targets(files: dict[Path, Path], out: Path, paths: Sequence[str | Path]) -> dict[Path, Path]:
-    """Where each drawing goes. Only the drawings of an earlier run are ever replaced."""
-    is_ours, home = (out / _LISTING).is_file(), out.resolve()
-    if is_ours and not any(Path(path).resolve().is_relative_to(home) for path in paths):
-        files = {
-            file: name for file, name in files.items() if not file.resolve().is_relative_to(home)
-        }
-    inputs, targets = {file.resolve() for file in files}, {}
+def _targets(files: dict[Path, Path], out: Path, outputs: Outputs) -> dict[Path, Path]:
+    """Where each drawing goes. Whatever would be lost is refused before anything is written."""
+    taken, targets = {file.resolve() for file in files}, {}
     for file, name in files.items():
-        needs_mp4 = file.suffix.lower() in VIDEO_SUFFIXES and file.suffix.lower() != ".mp4"
+        needs_mp4 = _is_video(file) and file.suffix.lower() != ".mp4"
         targets[file] = target = out / (f"{name}.mp4" if needs_mp4 else name)
-        if target.resolve() in inputs or (target.exists() and not is_ours):
+        if target.resolve() in taken:  # By an input, or by another input's drawing.
             raise InputError(f"{target} would be written over. Choose another folder for --out.")
+        taken.add(target.resolve())
+    earlier = earlier_drawings(out)  # These pass if, once drawn, they turn out to be the same.
+    written = [*targets.values(), out / PREDICTIONS]
+    outputs.require_replaceable(path for path in written if str(path) not in earlier)
     return targets
 
 
@@ -87,47 +124,66 @@ def _chunks(items: Iterable) -> Iterator[list]:
     return iter(lambda: list(islice(remaining, _CHUNK)), [])
 
 
-def _failure(error: InputError) -> list[dict[str, Any]]:
+def _failure(error: InputError) -> Entry:
     logger.warning("%s", error)
-    return [{"detections": [], "error": str(error)}]
+    return {"detections": [], "error": str(error)}
 
 
 class _Job:
-    def __init__(self, detector: Detector, targets: dict[Path, Path], drawn_from: float) -> None:
+    def __init__(
+        self, detector: Detector, targets: dict[Path, Path], outputs: Outputs, drawn_from: float
+    ) -> None:
         self.detector, self.targets, self.drawn_from = detector, targets, drawn_from
+        self.outputs = outputs
 
-    def pictures(self, files: list[Path]) -> dict[Path, list[dict[str, Any]]]:
-        entries = {}
+    def entries(self, files: dict[Path, Path]) -> Generator[Entry, None, None]:
+        for is_video, group in groupby(files, _is_video):
+            for file, entry in (self.videos if is_video else self.pictures)(list(group)):
+                yield {"file": files[file].as_posix()} | entry
+
+    def pictures(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
         with ThreadPoolExecutor(4) as pool:
-            for chunk in _chunks(track(files, "Pictures") if files else ()):
-                pixels = {}
+            for chunk in _chunks(track(files, "Images")):
+                pixels, entries = {}, {}
                 for file, reading in [(file, pool.submit(read_image, file)) for file in chunk]:
                     try:
                         pixels[file] = reading.result()
                     except InputError as error:
                         entries[file] = _failure(error)
                 found = self.detector(list(pixels.values()))
-                entries |= {
-                    file: [self._describe(x)] for file, x in zip(pixels, found, strict=True)
-                }
+                entries |= dict(zip(pixels, map(self._describe, found), strict=True))
                 if self.targets:
-                    drawn = map(self._draw, pixels.values(), found)
-                    list(pool.map(save_picture, drawn, map(self.targets.__getitem__, pixels)))
-        return entries
+                    list(pool.map(self._save, map(self._draw, pixels.values(), found), pixels))
+                yield from ((file, entries[file]) for file in chunk)
 
-    def video(self, file: Path) -> list[dict[str, Any]]:
-        try:
-            video = Video(file)
-        except InputError as error:
-            return _failure(error)
-        entries: list[dict[str, Any]] = []
-        with video.copy_to(self.targets.get(file)) as write:
-            for frames in _chunks(track(video, file.name)):
+    def videos(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
+        for file in files:
+            try:
+                video = Video(file)
+            except InputError as error:
+                yield file, _failure(error)
+                continue
+            for index, entry in enumerate(self._frames(video)):
+                yield file, {"frame": index} | entry
+            try:
+                video.require_whole()
+            except InputError as error:
+                yield file, _failure(error)
+
+    def _frames(self, video: Video) -> Iterator[Entry]:
+        with ExitStack() as stack:
+            if self.targets:
+                temporary = stack.enter_context(self.outputs.writing(self.targets[video.path]))
+                write = stack.enter_context(video.copy_to(temporary))
+            for frames in _chunks(track(video, video.path.name)):
                 for frame, found in zip(frames, self.detector(frames), strict=True):
-                    entries.append({"frame": len(entries)} | self._describe(found))
-                    if write is not None:
+                    if self.targets:
                         write(np.asarray(self._draw(frame, found)))
-        return entries
+                    yield self._describe(found)
+
+    def _save(self, drawing: Image.Image, file: Path) -> None:
+        with self.outputs.writing(self.targets[file]) as temporary:
+            drawing.save(temporary, quality=90)
 
     def _describe(self, found: Instances) -> dict[str, Any]:
         columns = (

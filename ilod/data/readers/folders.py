@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...errors import InputError
+from ...ownership import is_output_folder, without_drawings
 from .images import IMAGE_SUFFIXES
 
 __all__ = ["LABEL_FOLDERS", "PICTURE_FOLDERS", "Folders", "name_key", "stem", "suffix"]
@@ -48,7 +49,8 @@ class Folders:
         return [os.path.join(folder, name) for name in names if suffix(name) in suffixes]
 
     def subfolders(self, folder: str) -> list[str]:
-        return [os.path.join(folder, name) for name in self._list(folder).folders]
+        paths = (os.path.join(folder, name) for name in self._list(folder).folders)
+        return [path for path in paths if not is_output_folder(path)]
 
     def named(self, folder: str, names: Iterable[str]) -> list[str]:
         """The subfolders that have one of the lower-case `names`, in that order."""
@@ -64,6 +66,11 @@ class Folders:
                 seen.add(real)
                 yield from self.files(folder, suffixes)
                 pending += reversed(self.subfolders(folder))
+
+    def inputs(self, folder: str, suffixes: Sequence[str]) -> list[str]:
+        """The files of `walk`, less those that ilod drew."""
+        listings = {os.path.dirname(file) for file in self.walk(folder, (".json",))}
+        return without_drawings(list(self.walk(folder, suffixes)), listings)
 
     def with_stem(self, folder: str, name: str, suffixes: Sequence[str]) -> list[str]:
         """The files that are `name` plus a suffix; those spelled exactly so, if there are any."""

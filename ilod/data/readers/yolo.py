@@ -44,7 +44,7 @@ def find_bare(root: str, folders: Folders) -> Layout | None:
         name: path
         for top in (root, *folders.named(root, PICTURE_FOLDERS))
         for path in folders.subfolders(top)
-        if is_split_folder(name := os.path.basename(path))
+        if is_split_folder(name := os.path.basename(path)) and folders.inputs(path, IMAGE_SUFFIXES)
     }
     for folder in (root, *folders.named(root, LABEL_FOLDERS), *splits.values()):
         for name in _NAME_LISTS:
@@ -217,7 +217,7 @@ class _Split:
                 collector.note(config.file, "split found elsewhere", f"{entry} is {path}")
             if os.path.isdir(path):
                 walked.append(path)
-                found = list(folders.walk(path, IMAGE_SUFFIXES))
+                found = folders.inputs(path, IMAGE_SUFFIXES)
             else:
                 found = self._listed(path)
             for picture in found:
