@@ -5,9 +5,12 @@ CONDA ?= $(or $(firstword $(foreach tool,micromamba mamba conda,$(shell command 
 
 # Left to itself, the solver may take a CPU build beside a GPU, or the slow generic one on x86.
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c -m1 GPU),1)
-BUILD := "pytorch=*=cuda*" "detectron2=*=cuda*"
-else ifeq ($(shell uname -m),x86_64)
+# Triton compiles each kernel's launcher, for which it needs a C compiler and cuda.h.
+BUILD := "pytorch=*=cuda*" "detectron2=*=cuda*" gcc cuda-cudart-dev
+else ifeq ($(shell uname -sm),Linux x86_64)
 BUILD := "pytorch=*=cpu_mkl*"
+# The tests interpret and compile the kernels with the Triton that PyTorch 2.10 ships.
+TRITON := "triton==3.6.*"
 endif
 # Conda's `create` reads no environment.yml, and its `env create` takes no further packages.
 PACKAGES = $(shell sed -n '/^dependencies:/,$$s/^  - \(.*\)/"\1"/p' environment.yml)
@@ -38,5 +41,5 @@ env: .conda/.ilod-installed
 	touch $@
 
 .conda/.ilod-installed: .conda/.ilod-created setup.py
-	$(PYTHON) -m pip install --quiet --editable ".[dev]"
+	$(PYTHON) -m pip install --quiet --editable ".[dev]" $(TRITON)
 	touch $@

@@ -40,7 +40,7 @@ setup(
             "mypy>=2.5,<2.6",
             "pytest>=9,<10",
             "ruff>=0.17,<0.18",
-            "triton>=3.4,<4; sys_platform == 'linux'",
+            "triton>=3.6,<4; sys_platform == 'linux'",
             "types-PyYAML",
         ],
     },

@@ -50,5 +50,5 @@ def warmed(build: Callable[[], Runner], batches: Sequence, device: str) -> tuple
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before, run = torch.cuda.memory_reserved(), build()
-    milliseconds(run, batches, 2 * len(batches))
+    milliseconds(run, batches, 2 * len(batches))  # A graph is captured at the third call.
     return run, (torch.cuda.max_memory_reserved() - before) / 2**20

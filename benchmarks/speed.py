@@ -7,6 +7,7 @@ TF32 settings. The peer runs at the best of fp32 and bf16, with and without chan
 
 import argparse
 import json
+import math
 import runpy
 import sys
 import tempfile
@@ -27,10 +28,12 @@ from benchmarks.measure import Runner, milliseconds, side_by_side, warmed
 from benchmarks.workload import Case, Workload, add_arguments, stock_copy
 from ilod.cli.guard import plain_errors
 from ilod.console import say
+from ilod.devices import on_device
 from ilod.engine.checkpointer import detector_state
 from ilod.engine.monitor import LossMonitor
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
+from ilod.errors import is_out_of_memory
 from ilod.kernels import select_dtype
 from ilod.report.terminal import print_table
 from ilod.weights import read_checkpoint
@@ -85,7 +88,10 @@ def compare(case: Case, workload: Workload, peer: dict[str, Any], rounds: int) -
 
     def trial(setting: tuple) -> float:
         run = stock(*setting)
-        run(batches[0])
+        try:
+            run(batches[0])
+        except torch.OutOfMemoryError:  # Another setting may fit.
+            return math.inf
         return min(milliseconds(run, batches, calls) for _ in range(2))
 
     has_bf16 = select_dtype(torch.device(device), "auto") == torch.bfloat16
@@ -109,15 +115,22 @@ def measure(cases: list[Case], workload: Workload, peer: Path, rounds: int) -> l
     classes, rows = runpy.run_path(str(peer)), []
     for case in cases:
         say(f"Timing {case}")
-        rows.append(compare(case, workload, classes, rounds))
+        try:
+            rows.append(compare(case, workload, classes, rounds))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            say(f"Skipping {case}: ilod and the peer together do not fit in the GPU's memory.")
     return rows
 
 
 def show(rows: list[dict[str, Any]], device: str) -> None:
+    if not rows:
+        return
     name = (
         f"{torch.get_num_threads()} CPU threads"
         if device == "cpu"
-        else torch.cuda.get_device_name()
+        else torch.cuda.get_device_name(device)
     )
     cells = ((row | {"ratio": f"{row['ratio']:.2f}x"}).values() for row in rows)
     print_table(f"Milliseconds per picture, on {name}", list(rows[0]), map(list, cells))
@@ -134,7 +147,8 @@ def main() -> None:
     cases = QUICK_CASES if args.quick else CPU_CASES if args.device == "cpu" else GPU_CASES
     if not (cases := [case for case in cases if args.only in str(case)]):
         parser.error(f"no case has {args.only!r} in its name")
-    with plain_errors(), tempfile.TemporaryDirectory() as scratch:
+    device = on_device(torch.device(args.device))
+    with plain_errors(), device, tempfile.TemporaryDirectory() as scratch:
         workload = Workload(args, Path(scratch), tuning=25 if args.quick else 150)
         rows = measure(cases, workload, args.peer, rounds=3 if args.quick else 5)
     if args.json:

@@ -25,7 +25,7 @@ class Archive(NamedTuple):
     wanted: tuple[str, ...]  # The files and folders of the archive that go there, by name.
 
 
-_VOC = "http://host.robots.ox.ac.uk/pascal/VOC/voc2007"
+_VOC = "https://thor.robots.ox.ac.uk/pascal/VOC/voc2007"
 _COCO = "http://images.cocodataset.org"
 
 

@@ -1,75 +1,184 @@
-"""Replaying a function of tensors as CUDA graphs, one for each set of input shapes."""
+"""Replaying a function of tensors as CUDA graphs, at those input shapes where that pays."""
 
+import contextlib
 import logging
+import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-__all__ = ["CudaRecorder", "Replayer"]
+from .errors import first_line
+from .gpu_memory import GRAPHS
+
+__all__ = ["Replayer"]
 
 logger = logging.getLogger(__name__)
 
 
-class CudaRecorder:
-    """The calls that need a GPU. All graphs share one memory pool, as only one runs at a time."""
+class _Graph(NamedTuple):
+    inputs: list[Tensor]  # Where the graph reads its inputs.
+    graph: torch.cuda.CUDAGraph
+    result: Any  # Where it leaves its results.
 
-    def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
-        self.pool = torch.cuda.graph_pool_handle()
 
-    def run(self, function: Callable[[], Any]) -> Any:
-        """Call `function` on the stream that records, which libraries set up on first use."""
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            result = function()
-        torch.cuda.current_stream().wait_stream(self.stream)
-        return result
-
-    def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """Without running any kernel: a call that replays `function`, and where it puts results."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-            result = function()
-        return graph.replay, result
+class _Progress(Enum):
+    WARM = auto()  # Libraries have compiled and tuned their kernels for these shapes.
+    PROMISING = auto()  # A trial has shown that a graph is possible, and would be faster.
+    EAGER = auto()
 
 
 class Replayer:
-    """Runs a function eagerly the first time it meets some shapes, and as a graph from then on.
+    """Runs a function on the current GPU, eagerly or as a CUDA graph, with the same results.
 
-    The eager call is a real one that also warms up, so every call takes effect exactly once.
-    A result is valid until the next call. Past `LIMIT` graphs, new shapes stay eager.
+    For each set of input shapes, the first call warms up and the second is a trial. The third is
+    captured if the trial showed that the host is the bottleneck and that nothing in the function
+    waits for the device, and if there is memory to spare. All of these are real calls, so each
+    takes effect exactly once. If a capture fails, everything goes on eagerly.
+
+    All graphs share one memory pool, so a result is valid only until the next call.
     """
 
-    LIMIT = 24
+    MAX_GRAPHS = 24
+    # The host is the bottleneck if the device has at most this share of a call's time still to run
+    # when the host has launched the last kernel.
+    MAX_BACKLOG = 0.1
+    # The free memory that a capture needs, in multiples of what a call allocates at its peak: once
+    # for the pool, once for a call of another shape beside the pool, and some for fragmentation.
+    HEADROOM = 2.5
 
-    def __init__(self, recorder: CudaRecorder) -> None:
-        self.recorder = recorder
-        self.graphs: dict[Hashable, tuple[Sequence[Tensor], Callable[[], None], Any]] = {}
-        self.warm: dict[Hashable, None] = {}
-        self.broken = False
+    def __init__(self) -> None:
+        self.graphs: dict[Hashable, _Graph] = {}
+        self._progress: dict[Hashable, _Progress] = {}
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._peak_bytes, self._stopped = 0, False
+        self._reported: set[str] = set()
+        GRAPHS.add(self)
 
     def __call__(self, function: Callable, inputs: Sequence[Tensor], context: Hashable = ()) -> Any:
-        """`context` must hold every Python value that `function` depends on and that may change."""
+        """Return `function(*inputs)`.
+
+        Args:
+            function: takes tensors on the current GPU, and returns any structure of such tensors.
+            inputs: its arguments.
+            context: every Python value that `function` depends on and that may change.
+        """
         key = context, *((x.shape, x.dtype) for x in inputs)
-        if key in self.warm and len(self.graphs) < self.LIMIT and not self.broken:
-            del self.warm[key]
-            self._record(key, function, [x.clone() for x in inputs])
-        if key not in self.graphs:
-            self.warm[key] = None
-            if len(self.warm) > self.LIMIT:
-                del self.warm[next(iter(self.warm))]
-            return self.recorder.run(lambda: function(*inputs))
-        buffers, replay, result = self.graphs[key]
-        for buffer, x in zip(buffers, inputs, strict=True):
-            buffer.copy_(x)
-        replay()
+        if self._progress.get(key) is _Progress.PROMISING:
+            self._progress[key] = _Progress.EAGER
+            self._try_to_capture(key, function, inputs)
+        if key in self.graphs:
+            buffers, graph, result = self.graphs[key]
+            for buffer, x in zip(buffers, inputs, strict=True):
+                buffer.copy_(x)
+            graph.replay()
+            return result
+
+        call = partial(function, *inputs)
+        if self._stopped or len(self.graphs) >= self.MAX_GRAPHS:
+            return self._run(call)
+        if self._progress.get(key) is _Progress.WARM:
+            return self._trial(key, call)
+        result = self._run(call)
+        self._progress.setdefault(key, _Progress.WARM)
+        if len(self._progress) > 4 * self.MAX_GRAPHS:
+            del self._progress[next(iter(self._progress))]
         return result
 
-    def _record(self, key: Hashable, function: Callable, buffers: list[Tensor]) -> None:
+    def release(self) -> bool:
+        """Drop the graphs, and capture no more. Return whether there were any."""
+        had_graphs, self._stopped = bool(self.graphs), True
+        self.graphs.clear()
+        self._progress.clear()
+        return had_graphs
+
+    def _run(self, call: Callable[[], Any]) -> Any:
+        """Call eagerly on the stream that captures, which libraries set up on first use."""
+        outer = torch.cuda.current_stream()
+        self._stream.wait_stream(outer)
         try:
-            self.graphs[key] = buffers, *self.recorder.record(lambda: function(*buffers))
-        except RuntimeError as error:
-            self.broken = True
-            logger.warning("Running without CUDA graphs, as recording one failed: %s", error)
+            with torch.cuda.stream(self._stream):
+                return call()
+        finally:
+            outer.wait_stream(self._stream)
+
+    def _trial(self, key: Hashable, call: Callable[[], Any]) -> Any:
+        """Call eagerly, and judge by this call whether to capture the next."""
+        idle = torch.cuda.current_stream()
+        start, launched, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+
+        def timed() -> Any:
+            result = call()
+            launched.record(idle)  # On an idle stream, an event marks the host's time.
+            end.record()
+            return result
+
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        resident, debug_mode = torch.cuda.memory_allocated(), torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                start.record(idle)
+                result = self._run(timed)
+            finally:
+                torch.cuda.set_sync_debug_mode(debug_mode)
+        torch.cuda.synchronize()
+
+        self._progress[key] = _Progress.EAGER
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            self._report("No CUDA graph, as something in the model waits for the GPU.")
+        elif launched.elapsed_time(end) > self.MAX_BACKLOG * start.elapsed_time(end):
+            self._report("No CUDA graph for batches at which the host keeps the GPU busy.")
+        else:
+            self._progress[key] = _Progress.PROMISING
+            self._peak_bytes = max(self._peak_bytes, torch.cuda.max_memory_allocated() - resident)
+        return result
+
+    def _try_to_capture(self, key: Hashable, function: Callable, inputs: Sequence[Tensor]) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < self.HEADROOM * self._peak_bytes:
+            self._report("No CUDA graph for batches at which the GPU has no memory to spare.")
+            return
+        try:
+            self.graphs[key] = self._capture(function, [x.clone() for x in inputs])
+        except Exception as error:  # Whatever it was, the eager call will meet it if it is real.
+            cause = first_line(error.__context__ or error)
+            logger.warning("Going on without CUDA graphs, as capturing one failed: %s", cause)
+            self.release()
+        else:
+            self._report("Replaying CUDA graphs, as the host cannot keep the GPU busy.")
+
+    def _capture(self, function: Callable, inputs: list[Tensor]) -> _Graph:
+        """Record the kernels of a call without running them.
+
+        `torch.cuda.graph` would not do. In PyTorch 2.10, a capture that CUDA has rejected leaves
+        the stream current, the allocator recording and the random generator unusable.
+        """
+        graph, device = torch.cuda.CUDAGraph(), torch.cuda.current_device()
+        generator = torch.cuda.default_generators[device]
+        usable_state = generator.clone_state()
+        with torch.cuda.stream(self._stream):
+            try:
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    result = function(*inputs)
+                finally:
+                    graph.capture_end()
+            except Exception:
+                with contextlib.suppress(RuntimeError):  # Raised if the allocator is in order.
+                    torch._C._cuda_endAllocateToPool(device, self._pool)
+                    torch._C._cuda_releasePool(device, self._pool)
+                GRAPHS.release()  # Every graph of the process draws from the state that goes.
+                generator.graphsafe_set_state(usable_state)
+                raise
+        return _Graph(inputs, graph, result)
+
+    def _report(self, line: str) -> None:
+        if line not in self._reported:
+            self._reported.add(line)
+            logger.info(line)

@@ -1,6 +1,7 @@
 """The meta-architecture: a stock Faster R-CNN that learns beside a frozen copy of its old self."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,11 +13,14 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
 from .data.catalog import registered_classes
+from .devices import on_device, require_device
 from .errors import InputError
+from .gpu_memory import within_memory
 from .kernels import select_dtype, select_kernels
 from .methods import Finetune, Method, get_method
 from .model_folder import require_compatible
 from .modeling.batch import Batch, Canvases, Layout, collate
+from .modeling.layers import takes_any_layout
 from .modeling.runtime import Runtime
 from .modeling.sampling import Samples
 from .modeling.support import require_supported
@@ -58,15 +62,15 @@ class IncrementalRCNN(GeneralizedRCNN):
         self.canvases, self.precision = canvases, precision
         self.fast_kernels, self.cuda_graphs = fast_kernels, cuda_graphs
         self._runtimes: dict[bool, Runtime] = {}
+        self._detection_batch = sys.maxsize  # Lowered if the GPU runs out of memory.
         self.num_old_classes = 0  # Those of the detector that it started from.
         object.__setattr__(self, "teacher", teacher and teacher.eval().requires_grad_(False))
         if initialize is not None:
             initialize(self)
-        for module in self.modules():  # As the activations are, which saves reordering gradients.
-            if isinstance(module, nn.Conv2d) and module.kernel_size != (1, 1):
-                module.weight.data = module.weight.data.contiguous(
-                    memory_format=torch.channels_last
-                )
+        if all(map(takes_any_layout, self.children())):
+            for module in self.modules():  # As the activations are, to save reordering gradients.
+                if isinstance(module, nn.Conv2d) and module.kernel_size != (1, 1):
+                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.method = method
         method.initialize(self, teacher)
         self.train()
@@ -74,6 +78,7 @@ class IncrementalRCNN(GeneralizedRCNN):
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         require_supported(cfg)
+        require_device(cfg.MODEL.DEVICE)
         name, method = cfg.MODEL.WEIGHTS, get_method(cfg.ILOD.METHOD)
         state = read_checkpoint(name)["model"] if name else {}
         known, names = count_classes(state), training_classes(cfg)
@@ -135,7 +140,8 @@ class IncrementalRCNN(GeneralizedRCNN):
 
     def losses(self, batch: Batch, samples: Samples | None = None) -> dict[str, Tensor]:
         """The training step's forward pass. `samples` stand in for the random draw."""
-        with torch.autocast(self.device.type, enabled=False):  # Each part chooses its own type.
+        # Each part chooses its own floating-point type.
+        with on_device(self.device), torch.autocast(self.device.type, enabled=False):
             return self.method(*self.runtime().outputs(batch), samples)
 
     def inference(
@@ -151,8 +157,29 @@ class IncrementalRCNN(GeneralizedRCNN):
         assert not self.training
         if detected_instances is not None:
             return super().inference(batched_inputs, detected_instances, do_postprocess)
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            found, proposals, features = self.runtime().detect(self.collate(batched_inputs))
+        results: list = []
+        with on_device(self.device), torch.no_grad():
+            batch = within_memory(lambda: self.collate(batched_inputs), self.device)
+
+            def detect_next() -> list:
+                part = slice(len(results), len(results) + self._detection_batch)
+                images = Batch(*(x[part] for x in batch))
+                return self._detect(images, batched_inputs[part], do_postprocess)
+
+            while (left := len(batched_inputs) - len(results)) > 0:
+                results += within_memory(detect_next, self.device, lambda: self._halve(left))
+        return results
+
+    def _halve(self, count: int) -> str | None:
+        """From now on, detect in half as many images at once as have just failed to fit."""
+        if (half := min(count, self._detection_batch) // 2) == 0:
+            return None
+        self._detection_batch = half
+        return f"it detects in batches of {half}"
+
+    def _detect(self, batch: Batch, batched_inputs: list[dict], do_postprocess: bool) -> list:
+        with torch.autocast(self.device.type, enabled=False):
+            found, proposals, features = self.runtime().detect(batch)
         sizes = [tuple(item["image"].shape[1:]) for item in batched_inputs]
         results = []
         for size, boxes, scores, classes in zip(sizes, *(x.cpu() for x in found), strict=True):
@@ -161,9 +188,8 @@ class IncrementalRCNN(GeneralizedRCNN):
             results.append(Instances(size, pred_boxes=Boxes(boxes[real]), **fields))
         if self.runtime().student.shape_heads:  # The stock heads, on as many boxes as were found.
             features = {name: x.float().contiguous() for name, x in features.items()}
-            with torch.no_grad():
-                results = [x.to(self.device) for x in results]
-                results = self.roi_heads.forward_with_given_boxes(features, results)
+            results = [x.to(self.device) for x in results]
+            results = self.roi_heads.forward_with_given_boxes(features, results)
         if not do_postprocess:
             return [x.to("cpu") for x in results]
         results = self._postprocess(results, batched_inputs, sizes)
@@ -178,7 +204,7 @@ class IncrementalRCNN(GeneralizedRCNN):
     def visualize(self, inputs: list[dict]) -> None:
         """Every VIS_PERIOD iterations, send TensorBoard a picture of labels and proposals."""
         if self.vis_period > 0 and get_event_storage().iter % self.vis_period == 0:
-            with torch.no_grad():
+            with on_device(self.device), torch.no_grad():
                 boxes, valid = self.runtime().student(self.collate(inputs[:1])).proposals()
             proposals = Instances((0, 0), proposal_boxes=Boxes(boxes[valid]))
             self.visualize_training([inputs[0] | {"image": inputs[0]["image"].cpu()}], [proposals])
@@ -189,7 +215,8 @@ class IncrementalRCNN(GeneralizedRCNN):
             dtype = select_dtype(self.device, self.precision)
             kernels = select_kernels(self.device, dtype, self.fast_kernels)
             teacher = self.teacher if self.training else None
-            self._runtimes[self.training] = Runtime(self, teacher, kernels, self.cuda_graphs)
+            with on_device(self.device):
+                self._runtimes[self.training] = Runtime(self, teacher, kernels, self.cuda_graphs)
         return self._runtimes[self.training]
 
     def train(self, mode: bool = True) -> "IncrementalRCNN":

@@ -1,9 +1,21 @@
+import logging
 import tarfile
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_fallback(request):
+    """A broken fast kernel would pass every test, since its plain form takes over."""
+    handler, logged = logging.Handler(), []
+    handler.emit = lambda record: logged.append(record.getMessage())
+    logging.getLogger("ilod.kernels").addHandler(handler)
+    yield
+    logging.getLogger("ilod.kernels").removeHandler(handler)
+    assert request.node.get_closest_marker("expects_fallback") or logged == []
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import InputError, Interrupted
+from ..errors import InputError, Interrupted, is_out_of_memory
 
 __all__ = ["plain_errors"]
 
@@ -29,9 +29,9 @@ def plain_errors() -> Iterator[None]:
         print(f"Interrupted. {stop}".strip(), file=sys.stderr)
         sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT))
     except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # PyTorch's, which may not be loaded.
+        if not is_out_of_memory(error):
             raise
         sys.exit(
-            "Error: the GPU ran out of memory. Lower SOLVER.IMS_PER_BATCH, ILOD.TEST_BATCH or "
-            "ILOD.CACHE_GB; or else MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE or INPUT.MIN_SIZE_TRAIN."
+            "Error: the GPU ran out of memory. Lower SOLVER.IMS_PER_BATCH, "
+            "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE or the image sizes under INPUT."
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from .. import require_detectron2
+from ..errors import InputError
 from .guard import plain_errors
 
 __all__ = ["in_every_process"]
@@ -24,9 +25,15 @@ def in_every_process(
     from ..devices import chosen_device
     from ..engine.launch import launch
 
+    device = chosen_device(settings)
+    if ":" in device and max(num_gpus, int(os.getenv("LOCAL_WORLD_SIZE", "1"))) > 1:
+        raise InputError(
+            f"MODEL.DEVICE {device} would put every process on one GPU. Leave it out, and choose "
+            "the GPUs with CUDA_VISIBLE_DEVICES."
+        )
     launch(
         partial(_quietly_unless_first, command),
-        on_gpu=chosen_device(settings) != "cpu",
+        on_gpu=device != "cpu",
         processes=max(num_gpus, 1),
         machines=num_machines,
         machine_rank=machine_rank,

@@ -14,6 +14,7 @@ from detectron2.structures import Boxes, BoxMode, Instances, Keypoints
 from detectron2.utils import comm
 from torch import Tensor
 
+from ..devices import require_device
 from ..errors import InputError
 from .masks import box_mask
 from .pictures import PictureStore, resize, resized_shape
@@ -81,9 +82,9 @@ def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
 def _store(
     cfg: CfgNode, records: Sequence[Record], largest: tuple[int, int], budget: float = 0
 ) -> PictureStore:
-    device = torch.device(cfg.MODEL.DEVICE)
+    device = torch.device(require_device(cfg.MODEL.DEVICE))
     if device.type == "cuda":
-        budget = min(budget, torch.cuda.get_device_properties(device).total_memory / 4)
+        budget = min(budget, torch.cuda.mem_get_info(device)[0] / 4)
     return PictureStore(
         records,
         device=device,

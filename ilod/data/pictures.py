@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..devices import to_device
 from ..errors import InputError
+from ..gpu_memory import IMAGE_CACHES, within_memory
 from .readers.dataset import Record
 from .readers.images import read_image, verify_image
 
@@ -49,9 +51,10 @@ def resize(picture: Tensor, shape: tuple[int, int]) -> Tensor:
     """Resize a (3, H, W) uint8 picture as Pillow's bilinear filter does, on any device."""
     if picture.shape[1:] == shape:
         return picture
-    source = picture if picture.is_cpu else picture.float()  # Only the CPU has a uint8 kernel.
-    resized = F.interpolate(source[None], shape, mode="bilinear", antialias=True)[0]
-    return resized if picture.is_cpu else resized.round_().to(torch.uint8)
+    scale = partial(F.interpolate, size=shape, mode="bilinear", antialias=True)
+    if picture.is_cpu:  # Only the CPU has a uint8 kernel.
+        return scale(picture[None])[0]
+    return within_memory(lambda: scale(picture[None].float())[0].round_().byte(), picture.device)
 
 
 class PictureStore:
@@ -75,6 +78,14 @@ class PictureStore:
         self.reverse, self.threads, self.budget = is_reversed(image_format), max(threads, 1), budget
         self.cache: dict[int, Tensor] = {}
         self.used = 0
+        if device.type == "cuda":
+            IMAGE_CACHES.add(self)
+
+    def release(self) -> bool:
+        """Empty the cache, and keep no more images. Return whether it held any."""
+        held, self.budget = bool(self.cache), 0
+        self.cache.clear()
+        return held
 
     def stream(self, batches: Iterable[list[int]]) -> Iterator[list[tuple[Record, Tensor]]]:
         """The records and pictures of each batch of indices, decoded a few batches ahead."""
@@ -108,9 +119,11 @@ class PictureStore:
         return np.ascontiguousarray(pixels[..., ::-1]) if self.reverse else pixels
 
     def _collect(self, index: int, order: Future | None) -> Tensor:
-        if order is None or index in self.cache:
+        if index in self.cache:
             return self.cache[index]
-        picture = to_device(torch.from_numpy(order.result()), self.device).permute(2, 0, 1)
+        pixels = torch.from_numpy(self._decode(index) if order is None else order.result())
+        picture = within_memory(lambda: to_device(pixels, self.device), self.device)
+        picture = picture.permute(2, 0, 1)
         if self.used + picture.numel() <= self.budget:
             self.cache[index] = picture
             self.used += picture.numel()

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from ..console import say
 from ..errors import InputError
+from .launch import any_process
 
 __all__ = ["locked"]
 
@@ -19,15 +20,22 @@ def locked(folder: Path, shared: bool = False) -> Iterator[None]:
     lock = FileLock(folder / (".shared.lock" if shared else ".lock"))
     if comm.is_main_process():
         folder.mkdir(parents=True, exist_ok=True)
+
+    def is_taken(seconds: float) -> bool:
         try:
-            lock.acquire(timeout=0)
+            if comm.is_main_process():
+                lock.acquire(timeout=seconds)
         except Timeout:
-            if not shared:
-                raise InputError(f"{folder} is in use by another run.") from None
-            say(f"Waiting for the run that is training {folder}.")
-            lock.acquire()
+            return any_process(True)
+        return any_process(False)
+
     try:
-        comm.synchronize()
+        if is_taken(0):
+            if not shared:
+                raise InputError(f"{folder} is in use by another run.")
+            say(f"Waiting for the run that is training {folder}.")
+            while is_taken(1):  # The processes meet every second, since one long wait times out.
+                pass
         yield
     finally:
         lock.release()

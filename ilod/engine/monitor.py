@@ -24,7 +24,7 @@ class LossMonitor:
         values, ready = scalars.values.to("cpu", non_blocking=scalars.values.is_cuda), None
         if scalars.values.is_cuda:
             ready = torch.cuda.Event()
-            ready.record()
+            ready.record(torch.cuda.current_stream(scalars.values.device))
         self._pending.append((storage.iter, scalars.names, values, ready))
         while self._pending:
             iteration, names, values, ready = self._pending[0]

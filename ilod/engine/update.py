@@ -1,7 +1,8 @@
 """One training iteration: forward, backward and optimizer, with nothing read back."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,14 @@ from detectron2.utils import comm
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
+from ..devices import on_device
+from ..gpu_memory import within_memory
 from ..modeling.batch import Batch
+from ..modeling.runtime import synchronizes_processes
 from ..rcnn import IncrementalRCNN
 from .launch import average_gradients
 
-__all__ = ["Scalars", "Update"]
+__all__ = ["Scalars", "Update", "obstacle_to_graphs"]
 
 
 class Scalars(NamedTuple):
@@ -36,14 +40,18 @@ class Update:
 
     def __call__(self, inputs: list[dict]) -> Scalars:
         model: Any = self.model
-        # Whatever wraps or extends the model has code of its own to run in every iteration.
-        bare = type(model) is IncrementalRCNN and not _hooked(model)
-        if bare and model.method.capturable and (replayer := model.runtime().replayer):
-            return self._replay(model, replayer, inputs)
-        return _stacked(self._step(self._backward(model(inputs))))
+        device = self._weights[0].device
+        with on_device(device):
+            if not obstacle_to_graphs(model):
+                return self._replay(model, inputs)
+            backward = partial(self._backward, partial(model, inputs))
+            # One process cannot start its forward pass afresh while the others are within theirs.
+            alone = comm.get_world_size() == 1 or not synchronizes_processes(model.modules())
+            return _stacked(self._step(within_memory(backward, device) if alone else backward()))
 
-    def _backward(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _backward(self, forward: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
+        losses = forward()
         total = torch.stack(list(losses.values())).sum()
         total.backward()
         return {name: x.detach() for name, x in (losses | {"total_loss": total}).items()}
@@ -61,22 +69,22 @@ class Update:
     def _weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
-    def _replay(self, model: IncrementalRCNN, replayer: Callable, inputs: list[dict]) -> Scalars:
-        optimizer, weights = self.optimizer, self._weights
+    def _replay(self, model: IncrementalRCNN, inputs: list[dict]) -> Scalars:
+        optimizer, weights, replayer = self.optimizer, self._weights, model.runtime().replayer
+        assert replayer is not None
         fused = type(optimizer) in (SGD, AdamW) and optimizer.defaults["fused"]
         inside = fused and optimizer.defaults.get("capturable", True) and comm.get_world_size() == 1
+        context = self._owner, self._settings() if inside else len(weights)
 
         def iterate(*tensors: Tensor) -> tuple[dict[str, Tensor], list[Tensor | None]]:
-            scalars = self._backward(model.losses(Batch(*tensors)))
+            scalars = self._backward(partial(model.losses, Batch(*tensors)))
             return self._step(scalars) if inside else scalars, [weight.grad for weight in weights]
 
         model.visualize(inputs)
-        batch = model.collate(inputs)
-        if inside:
-            with self._rates_on(model.device):
-                scalars, grads = replayer(iterate, batch, (self._owner, self._settings()))
-        else:
-            scalars, grads = replayer(iterate, batch, (self._owner, len(weights)))
+        with self._rates_on(model.device) if inside else nullcontext():
+            scalars, grads = within_memory(
+                lambda: replayer(iterate, model.collate(inputs), context), model.device
+            )
         for weight, grad in zip(weights, grads, strict=True):  # Each graph has its own.
             weight.grad = grad
         return _stacked(scalars if inside else self._step(scalars))
@@ -106,5 +114,10 @@ def _stacked(scalars: dict[str, Tensor]) -> Scalars:
     return Scalars(list(scalars), torch.stack(list(scalars.values())))
 
 
-def _hooked(model: nn.Module) -> bool:
-    return bool(model._forward_hooks or model._forward_pre_hooks)
+def obstacle_to_graphs(model: Any) -> str | None:
+    """Say why a model's training step is never a CUDA graph, or return None if it may be one."""
+    if type(model) is not IncrementalRCNN or model._forward_hooks or model._forward_pre_hooks:
+        return "a graph would skip the code that wraps or extends the model"
+    if not (obstacle := model.runtime().obstacle) and not model.method.capturable:
+        return f"the method {type(model.method).__name__} is not declared capturable"
+    return obstacle

@@ -10,15 +10,46 @@ from .conv import Geometry, plain_conv_relu
 from .nms import plain_nms
 from .roi_align import Pooling, plain_roi_align
 
-__all__ = ["check_conv_relu", "check_nms", "check_roi_align", "random_boxes", "relative_error"]
+__all__ = [
+    "at_each_shape",
+    "check_conv_relu",
+    "check_nms",
+    "check_roi_align",
+    "random_boxes",
+    "relative_error",
+]
 
 # Of a whole tensor. cuDNN rounds fp32 inputs to TF32, and either rounding flips a few ReLUs.
 TOLERANCE = {torch.float32: 0.03, torch.bfloat16: 0.08}
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    found, expected = found.detach().double(), expected.detach().double()
+    """Return the norm of the difference of two tensors, divided by the norm of `expected`."""
+    found, expected = found.detach().float(), expected.detach().float()
     return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
+
+
+def at_each_shape(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap a fused convolution, so that its first result at each shape is checked on one image.
+
+    cuDNN chooses its algorithm by the shape, so a check at one shape says little of another.
+    """
+    checked = set()
+
+    def convolve(
+        x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, geometry: Geometry
+    ) -> Tensor:
+        y = kernel(x, weight, bias, residual, geometry)
+        if (key := (x.shape, weight.shape, residual is None, geometry)) not in checked:
+            with torch.no_grad():
+                skipped = None if residual is None else residual[:1]
+                expected = plain_conv_relu(x[:1], weight, bias, skipped, geometry)
+                if expected.isfinite().all():  # Otherwise the training has diverged.
+                    _require_close(y[:1], expected)
+            checked.add(key)
+        return y
+
+    return convolve
 
 
 def check_conv_relu(kernel: Callable, device: torch.device, dtype: torch.dtype) -> None:
@@ -70,6 +101,10 @@ def _compare(results: list[Tensor], inputs: list[Tensor], random: Callable) -> N
     """Compare the fast and the plain result, and their gradients with respect to `inputs`."""
     direction = random(*results[1].shape).detach()
     found, expected = ([y, *torch.autograd.grad(y, inputs, direction)] for y in results)
-    for error in map(relative_error, found, expected):
-        if not error <= TOLERANCE[direction.dtype]:
-            raise ArithmeticError(f"it differs from the plain form by {error:.1%}")
+    for pair in zip(found, expected, strict=True):
+        _require_close(*pair)
+
+
+def _require_close(found: Tensor, expected: Tensor) -> None:
+    if not (error := relative_error(found, expected)) <= TOLERANCE[expected.dtype]:
+        raise ArithmeticError(f"it differs from the plain form by {error:.1%}")

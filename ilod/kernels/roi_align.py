@@ -4,6 +4,7 @@ Both forms take one (N, C, H, W) map per level, (N, R, 4) fp32 boxes in pixels, 
 each box and a `Pooling`. They return (N * R, C, P, P) in the maps' type, channels-last.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -48,12 +49,48 @@ def plain_roi_align(maps: list[Tensor], boxes: Tensor, levels: Tensor, pooling: 
     return pooled.to(maps[0].dtype).contiguous(memory_format=torch.channels_last)
 
 
-def fast_roi_align(maps: list[Tensor], boxes: Tensor, levels: Tensor, pooling: Pooling) -> Tensor:
-    """RoIAlign is linear and separable: a bin is a weighted sum of the cells under it."""
-    cells = [features.permute(0, 2, 3, 1).contiguous() for features in maps]
-    grid = sampling_grid(boxes, levels, pooling)
-    pooled = _pool(cells, grid, levels.contiguous(), pooling.side, pooling.step)
-    return pooled.permute(0, 3, 1, 2)
+def fast_roi_align(
+    maps: list[Tensor],
+    boxes: Tensor,
+    levels: Tensor,
+    pooling: Pooling,
+    on_gradient_failure: Callable[[Exception], None] | None = None,
+) -> Tensor:
+    """RoIAlign is linear and separable: a bin is a weighted sum of the cells under it.
+
+    If the backward kernel fails, `on_gradient_failure` is given the error, and the gradient comes
+    from the plain form. Without that function the error is raised.
+    """
+    return _FastRoIAlign.apply(boxes, levels.contiguous(), pooling, on_gradient_failure, *maps)
+
+
+class _FastRoIAlign(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, boxes: Tensor, levels: Tensor, pooling: Pooling, on_failure: Any, *maps: Tensor
+    ) -> Tensor:
+        cells = [features.permute(0, 2, 3, 1).contiguous() for features in maps]
+        grid = sampling_grid(boxes, levels, pooling)
+        ctx.pooling, ctx.on_failure, ctx.shapes = pooling, on_failure, [x.shape for x in cells]
+        ctx.save_for_backward(boxes, levels, grid)
+        return _pool(cells, grid, levels, pooling.side, pooling.step).permute(0, 3, 1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (boxes, levels, grid), pooling = ctx.saved_tensors, ctx.pooling
+        bins = grad.permute(0, 2, 3, 1).contiguous()
+        try:
+            grads = [_spread(bins, grid, levels, *x, pooling.step) for x in enumerate(ctx.shapes)]
+        except Exception as error:
+            if ctx.on_failure is None:
+                raise
+            ctx.on_failure(error)
+            with torch.enable_grad():  # The gradient of a linear map is the same at any input.
+                cells = [grad.new_zeros(shape).requires_grad_() for shape in ctx.shapes]
+                maps = [x.permute(0, 3, 1, 2) for x in cells]
+                pooled = plain_roi_align(maps, boxes, levels, pooling)
+            grads = list(torch.autograd.grad(pooled, cells, grad))
+        return None, None, None, None, *(x.permute(0, 3, 1, 2) for x in grads)
 
 
 def sampling_grid(boxes: Tensor, levels: Tensor, pooling: Pooling) -> Tensor:
@@ -89,18 +126,3 @@ def _spread(
     grad: Tensor, grid: Tensor, levels: Tensor, level: int, shape: list[int], step: int
 ) -> Tensor:
     return _backend(grid).spread(grad, shape, grid, levels, level, step)
-
-
-def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    cells, grid, levels, _, ctx.step = inputs
-    ctx.shapes = [list(source.shape) for source in cells]
-    ctx.save_for_backward(grid, levels)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple:
-    grad, (grid, levels) = grad.contiguous(), ctx.saved_tensors
-    grads = [_spread(grad, grid, levels, *level, ctx.step) for level in enumerate(ctx.shapes)]
-    return grads, None, None, None, None
-
-
-_pool.register_autograd(_backward, setup_context=_remember)

@@ -153,7 +153,8 @@ def shape_heads(heads: Any, box_head: BoxHead, mode: Mode) -> dict[str, "ShapeHe
 
 class ShapeHead:
     def __init__(self, heads: Any, kind: str, box_head: BoxHead, mode: Mode) -> None:
-        self.layers = Plain(getattr(heads, f"{kind}_head").layers, mode)
+        head = getattr(heads, f"{kind}_head")
+        self.layers = Plain(head, mode, head.layers)
         self.res5 = box_head if isinstance(heads, Res5ROIHeads) else None
         if self.res5 is None:
             self.in_features = getattr(heads, f"{kind}_in_features")

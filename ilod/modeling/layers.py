@@ -14,9 +14,10 @@ from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d, ModulatedDe
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..kernels import Geometry, Kernels
 
-__all__ = ["Block", "Conv", "Layer", "Mode", "Plain", "layer"]
+__all__ = ["Block", "Conv", "Layer", "Mode", "Plain", "is_stock", "layer", "takes_any_layout"]
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -46,21 +47,52 @@ def _foldable(conv: nn.Module) -> bool:
     return type(conv) is Conv2d and (conv.norm is None or type(conv.norm) is FrozenBatchNorm2d)
 
 
+def takes_any_layout(module: nn.Module) -> bool:
+    """Whether `module` is known to be right on channels-last tensors.
+
+    Detectron2's deformable convolutions give wrong gradients on them, and a user's code may well
+    call `view`.
+    """
+    return not _is_deformable(module) and all(map(is_stock, module.modules()))
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether the class of `module` is PyTorch's or Detectron2's own."""
+    return type(module).__module__.startswith(("torch.", "detectron2."))
+
+
+def _is_deformable(module: nn.Module) -> bool:
+    return any(isinstance(part, DeformConv | ModulatedDeformConv) for part in module.modules())
+
+
 class Plain:
-    def __init__(self, module: Callable, mode: Mode) -> None:
-        self.module, self.dtype = module, mode.kernels.dtype
-        parts = module.modules() if isinstance(module, nn.Module) else ()
-        # Detectron2's deformable convolutions have no bf16 kernels.
-        deformable = any(isinstance(part, DeformConv | ModulatedDeformConv) for part in parts)
-        self.reduced = self.dtype != torch.float32 and not deformable
+    """Calls a module as it is, under autocast, and in a memory layout that it can take.
+
+    Args:
+        module: the module.
+        mode: how to compute.
+        call: the method of `module` to call, if not the module itself.
+    """
+
+    def __init__(self, module: nn.Module, mode: Mode, call: Callable | None = None) -> None:
+        self.call, self.dtype = call or module, mode.kernels.dtype
+        self.any_layout, deformable = takes_any_layout(module), _is_deformable(module)
+        self.reduced = self.dtype != torch.float32 and not deformable  # They have no bf16 kernels.
+        trained = mode.training and deformable
+        if trained and any(x.requires_grad and x.is_cpu for x in module.parameters()):
+            raise InputError("Detectron2 can train deformable convolutions only on a GPU.")
 
     def __call__(self, x: Any) -> Any:
         device = (x if isinstance(x, Tensor) else x[0]).device.type
-        x = x.float() if isinstance(x, Tensor) and not self.reduced else x
+        x = self._prepare(x) if isinstance(x, Tensor) else list(map(self._prepare, x))
         # A CUDA graph would go on using cached casts after the weights have changed.
         with torch.autocast(device, torch.bfloat16, enabled=self.reduced, cache_enabled=False):
-            y = self.module(x)
+            y = self.call(x)
         return y.to(self.dtype) if isinstance(y, Tensor) else y
+
+    def _prepare(self, x: Tensor) -> Tensor:
+        x = x if self.reduced else x.float()
+        return x if self.any_layout else x.contiguous()
 
 
 class Chain:

@@ -93,8 +93,19 @@ class Outputs:
 
     @cached_property
     def anchors(self) -> list[Tensor]:
-        """(A, 4) per level."""
-        return [boxes.tensor for boxes in self.network.rpn.anchor_generator(self._rpn_maps)]
+        """(A, 4) per level.
+
+        They are the anchor generator's, but Detectron2's main computes those on the host, and a
+        CUDA graph cannot hold the copy to the device.
+        """
+        generator, anchors = self.network.rpn.anchor_generator, []
+        levels = zip(self._rpn_maps, generator.strides, generator.cell_anchors, strict=True)
+        for features, stride, cell in levels:
+            y, x = (torch.arange(n, device=cell.device) for n in features.shape[-2:])
+            y, x = torch.meshgrid(y, x, indexing="ij")
+            shifts = (torch.stack([x, y, x, y], -1) + float(generator.offset)) * stride
+            anchors.append((shifts.view(-1, 1, 4) + cell).view(-1, 4))
+        return anchors
 
     @cached_property
     def feature_masks(self) -> dict[str, Tensor]:

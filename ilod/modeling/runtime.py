@@ -1,5 +1,6 @@
 """A student and its teacher, ready to run: weights folded, stages shared and graphs recorded."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,18 +8,23 @@ from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor, nn
 
-from ..graphs import CudaRecorder, Replayer
+from ..graphs import Replayer
 from ..kernels import Kernels
 from .backbone import Features
 from .batch import Batch
-from .layers import Mode
+from .layers import Mode, is_stock
 from .network import Detections, Network, Outputs, Regions
 
-__all__ = ["Runtime"]
+__all__ = ["Runtime", "synchronizes_processes"]
 
 
 class Runtime:
-    """Serves the mode that the student is in now, until it is `stale`."""
+    """Serves the mode that the student is in now, until it is `stale`.
+
+    Attributes:
+        replayer: runs functions as CUDA graphs where that pays, or None.
+        obstacle: why there is no `replayer`.
+    """
 
     def __init__(
         self,
@@ -39,13 +45,8 @@ class Runtime:
             self.shared_depth = self.student.backbone.shared_depth(self.teacher.backbone)
 
         modules = [part for model in (student, teacher) if model for part in _modules(model)]
-        # A graph would skip the Python code of a user's own module, which may do anything.
-        stock = all(type(part).__module__.startswith(("torch.", "detectron2.")) for part in modules)
-        stock &= not any(
-            part.training and "SyncBatchNorm" in type(part).__name__ for part in modules
-        )
-        capturable = student.device.type == "cuda" and kernels.capturable and stock
-        self.replayer = Replayer(CudaRecorder()) if cuda_graphs and capturable else None
+        self.obstacle = _obstacle_to_graphs(student.device, modules, kernels, cuda_graphs)
+        self.replayer = None if self.obstacle else Replayer()
         self._watched = [tensor for module in modules for tensor in _foldable(module)]
         self._stamp = self._read_stamp()
 
@@ -80,6 +81,26 @@ class Runtime:
             return outputs.detect(proposals), proposals, features
 
         return detect(*batch) if self.replayer is None else self.replayer(detect, batch)
+
+
+def _obstacle_to_graphs(
+    device: torch.device, modules: list[nn.Module], kernels: Kernels, wanted: bool
+) -> str | None:
+    if device.type != "cuda":
+        return "they need a GPU"
+    if not wanted:
+        return "ILOD.CUDA_GRAPHS is False"
+    if not kernels.capturable:
+        return "the plain NMS waits for the GPU"
+    for module in modules:
+        if not is_stock(module):
+            return f"a graph would skip the Python code of {type(module).__name__}"
+    return "SyncBatchNorm waits for other processes" if synchronizes_processes(modules) else None
+
+
+def synchronizes_processes(modules: Iterable[nn.Module]) -> bool:
+    """Whether any of `modules` exchanges batch statistics with other processes."""
+    return any(x.training and "SyncBatchNorm" in type(x).__name__ for x in modules)
 
 
 def _modules(model: GeneralizedRCNN) -> list[nn.Module]:

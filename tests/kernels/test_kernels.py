@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from ilod import kernels
 from ilod.kernels import checks
-from ilod.kernels.conv import fused_conv_relu, plain_conv_relu
+from ilod.kernels.conv import fused_conv_relu
 from ilod.kernels.nms import plain_nms
 from ilod.kernels.roi_align import Pooling, fast_roi_align
 
@@ -91,28 +91,7 @@ def test_the_fused_convolutions_derivative(monkeypatch):
     monkeypatch.setattr(torch, "cudnn_convolution_relu", relu)
     monkeypatch.setattr(torch, "cudnn_convolution_add_relu", add_relu)
     monkeypatch.setitem(checks.TOLERANCE, torch.float32, 1e-5)
-    candidates = {"conv_relu": kernels.GPU_KERNELS["conv_relu"]}
-    assert kernels.verified(candidates, CPU, torch.float32).conv_relu is fused_conv_relu
-
-
-def wrong_gradient(x, weight, *rest):
-    return plain_conv_relu(x, 2 * weight - weight.detach(), *rest)
-
-
-@pytest.mark.parametrize(
-    ("name", "kernel"),
-    [
-        ("conv_relu", wrong_gradient),
-        ("conv_relu", fused_conv_relu),  # There is no cuDNN here.
-        ("roi_align", lambda maps, boxes, *rest: fast_roi_align(maps, boxes + 1, *rest)),
-        ("roi_align", lambda *args: fast_roi_align(*args) * torch.nan),
-        ("nms", lambda boxes, groups, *rest: plain_nms(boxes, groups.clamp(max=0), *rest)),
-    ],
-)
-def test_a_kernel_that_fails_its_check_is_not_used(name, kernel):
-    chosen = kernels.verified({name: (kernel, kernels.GPU_KERNELS[name][1])}, CPU, torch.bfloat16)
-    assert chosen == kernels.Kernels(torch.bfloat16)
-    assert not chosen.capturable
+    checks.check_conv_relu(fused_conv_relu, CPU, torch.float32)
 
 
 @pytest.mark.parametrize(
