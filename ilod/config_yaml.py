@@ -1,7 +1,6 @@
 """Parsing a Detectron2 config file that a stranger may have written."""
 
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,12 +13,32 @@ from .data.readers.text import read_bytes
 from .errors import InputError
 from .limits import require_modest_yaml
 from .modeling.support import require_two_stage
-from .settings import flatten
+from .settings import flatten, lookup
 
-__all__ = ["SHIPPED", "read_yaml"]
+__all__ = ["PYTHON_OBJECT", "SHIPPED", "read_yaml"]
 
 SHIPPED = Path(__file__).parent / "configs"
+PYTHON_OBJECT = "python_object"  # A value that only code could build is {PYTHON_OBJECT: its tag}.
 _SHIPPED_PREFIX = "ilod://"
+_LAZY = "is a LazyConfig, which ilod cannot read. Use a YAML config with MODEL keys."
+
+
+class _Loader(yaml.SafeLoader):
+    """Also reads what `yaml.dump` and `print(cfg)` write, and never builds an object."""
+
+    def python(self, tag: str, node: Any) -> Any:
+        if tag == "tuple":
+            return self.construct_sequence(node, deep=True)
+        if tag.endswith(".CfgNode") and isinstance(node, yaml.MappingNode):
+            return self.construct_mapping(node, deep=True).get("dictitems", {})
+        return {PYTHON_OBJECT: f"!!python/{tag}"}
+
+
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.python)
+for _tag in "set", "timestamp", "binary":  # No key of Detectron2's holds one of these.
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, x: {PYTHON_OBJECT: x.tag})
+# `print(cfg)` writes an empty string as nothing at all.
+_Loader.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if node.value else "")
 
 
 class _PlainYaml(CfgNode):
@@ -27,23 +46,22 @@ class _PlainYaml(CfgNode):
     def _open_cfg(cls, filename: str) -> io.BytesIO:
         if _SHIPPED_PREFIX in filename:  # By now it follows the folder of the file that names it.
             filename = str(SHIPPED / filename.partition(_SHIPPED_PREFIX)[2])
-        # Older Detectron2 tagged the tuples that it dumped. As lists they mean the same.
-        text = read_bytes(filename, "settings").replace(b"!!python/tuple", b"")
-        require_modest_yaml(text, filename)
-        # Early, since RetinaNet's config has Python code in it, which would hide the real cause.
-        for architecture in re.findall(rb"(?m)^ +META_ARCHITECTURE:\W*(\w+)", text):
-            require_two_stage(architecture.decode(), f"{filename}: ")
-        return io.BytesIO(text)
+        require_modest_yaml(text := read_bytes(filename, "settings"), filename)
+        tree = yaml.load(text, _Loader)
+        if any("._target_" in f".{key}" for key in flatten(tree)):
+            raise InputError(f"{filename} {_LAZY}")
+        # Early, since another architecture's keys would hide the real cause.
+        if architecture := lookup(tree, "MODEL.META_ARCHITECTURE"):
+            require_two_stage(architecture, f"{filename}: ")
+        return io.BytesIO(yaml.safe_dump(tree, sort_keys=False, encoding="utf-8"))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """A config file's tree, with its _BASE_ files. Unlike Detectron2's reader it runs no code."""
     if path.suffix == ".py":
-        raise InputError(f"{path} is a LazyConfig, which ilod cannot read. Use a YAML config.")
+        raise InputError(f"{path} {_LAZY}")
     with _reading(path):
-        tree = _PlainYaml.load_yaml_with_base(str(path), allow_unsafe=False)
-        flatten(tree)
-    return tree
+        return _PlainYaml.load_yaml_with_base(str(path), allow_unsafe=False)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def require_size(path: str | os.PathLike[str], kind: str, size: int | None = Non
         raise InputError(f"{path} holds {size / 2**20:.1f} MB; the limit for {kind} is {limit} MB.")
 
 
-def require_modest_yaml(text: bytes, path: str | os.PathLike[str]) -> None:
+def require_modest_yaml(text: bytes | str, path: str | os.PathLike[str]) -> None:
     """Refuse YAML that nests deeply or expands hugely. It may raise PyYAML's own errors too."""
     pending, count = [(yaml.compose(text, yaml.BaseLoader), 0)], 0
     while pending:

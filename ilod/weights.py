@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.checkpoint.c2_model_loading import convert_basic_c2_names
 from detectron2.config import CfgNode
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 
 from .errors import InputError
 from .limits import require_size
-from .pickles import read_pickle
+from .pickles import Placeholder, read_torch_file
 
 __all__ = [
+    "State",
     "classes_in",
     "count_classes",
     "grow_head",
@@ -34,6 +36,9 @@ _PER_CLASS = re.compile(
 )
 # Old checkpoints hold these, which now come from the config.
 _SETTINGS = re.compile(r"pixel_(mean|std)|.*anchor_generator\.cell_anchors.*")
+_COUNTER = "num_batches_tracked"  # BatchNorm has it and FrozenBN does not. It changes no output.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
+_USUAL_PLACES = "model", "state_dict", "model_state_dict", "blobs"
 _IMAGENET_HEAD = re.compile(r"(fc|fc1000|pred|linear|stem\.fc)\..*|.*num_batches_tracked")
 _TORCHVISION_NAMES = [
     (r"^(conv1|bn1)\.", r"stem.\1."),
@@ -47,7 +52,11 @@ _TORCHVISION_NAMES = [
 def read_checkpoint(name: str) -> dict[str, Any]:
     """Read a .pth, .pkl or .safetensors file, a detectron2:// address or a "timm/..." name.
 
-    The weights are under "model". No file can run code.
+    No file can run code. An object of a class that is not a plain value is left unbuilt.
+
+    Returns:
+        The file's content, with the weights under "model" by Detectron2's names, wherever the
+        training framework put them.
     """
     path = _locate(name)
     try:
@@ -56,17 +65,9 @@ def read_checkpoint(name: str) -> dict[str, Any]:
             from safetensors.torch import load_file
 
             content: Any = load_file(path)
-        elif path.suffix == ".pkl":
-            content = read_pickle(path)
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        if "model" not in content:
-            content = {"model": content.get("blobs", content)}
-        content["model"] = {
-            key.removeprefix("module."): torch.as_tensor(value)
-            for key, value in content["model"].items()
-            if not _SETTINGS.fullmatch(key) and not key.endswith("_momentum")
-        }
+            content = read_torch_file(path)
+        return {**content, "model": _detector(_tensors(content, name), name)}
     except InputError:
         raise
     except Exception as error:  # A damaged pickle can raise anything.
@@ -74,12 +75,53 @@ def read_checkpoint(name: str) -> dict[str, Any]:
             f"{name} is damaged, or is not a checkpoint of tensors and plain values "
             f"({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})."
         ) from error
-    return content
+
+
+def _tensors(content: dict[str, Any], name: str) -> State:
+    """The tensors of the usual place for a model, or else of every place, by dotted key."""
+    places = [content[key] for key in _USUAL_PLACES if isinstance(content.get(key), dict)]
+    usual = next(filter(None, places), places[0] if places else content)
+    if isinstance(usual, Placeholder) and not usual:
+        raise InputError(
+            f"{name} holds a whole pickled {usual.origin}, which cannot be read without running "
+            'code. Save the weights alone: torch.save({"model": model.state_dict()}, FILE).'
+        )
+    found, pending, seen = {}, [("", usual)], set()
+    while pending:
+        prefix, tree = pending.pop()
+        for key, value in tree.items():
+            if isinstance(value, Tensor | np.ndarray):
+                found[_WRAPPERS.sub("", f"{prefix}{key}")] = torch.as_tensor(value).detach()
+            elif isinstance(value, dict) and id(value) not in seen:
+                seen.add(id(value))
+                pending.append((f"{prefix}{key}.", value))
+    if not found:
+        raise ValueError("it holds no tensor")
+    return found
+
+
+def _detector(state: State, name: str) -> State:
+    """The detector among the weights of whatever held it, which its classifier's name shows."""
+    homes = {key[: x.start()] for key in state if (x := _CLASSIFIER.search(key))} or {""}
+    home = min(homes, key=lambda x: (x not in ("", "model."), x))
+    if home not in ("", "model.") and len(homes) > 1:
+        raise InputError(
+            f"{name} holds several detectors, under {' and '.join(sorted(homes))} "
+            "Save the state_dict() of the one to use."
+        )
+    others = tuple(homes - {home})
+    own = {k.removeprefix(home): v for k, v in state.items() if k.startswith(home)}
+    return {
+        key: value
+        for key, value in own.items()
+        if not (_SETTINGS.fullmatch(key) or key.endswith("_momentum") or key.startswith(others))
+    }
 
 
 def _unpacked_size(path: Path) -> int:
-    if not zipfile.is_zipfile(path) or path.suffix in (".pkl", ".safetensors"):
-        return path.stat().st_size
+    with path.open("rb") as file:
+        if file.read(2) != b"PK" or path.suffix == ".safetensors":
+            return path.stat().st_size
     with zipfile.ZipFile(path) as archive:
         return sum(member.file_size for member in archive.infolist())
 
@@ -131,7 +173,10 @@ def grow_head(old: State, fresh: State) -> State:
 
 def load_strictly(model: nn.Module, state: State, name: str) -> None:
     """Load a whole detector. `name` is for the message if it does not fit."""
-    _require_fit(model.state_dict(), state, name)
+    wanted = model.state_dict()
+    state = {key: x for key, x in state.items() if key in wanted or not key.endswith(_COUNTER)}
+    state = {key: x for key, x in wanted.items() if key.endswith(_COUNTER)} | state
+    _require_fit(wanted, state, name)
     model.load_state_dict(state)
 
 

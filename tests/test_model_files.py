@@ -1,8 +1,10 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from detectron2.modeling import BACKBONE_REGISTRY
 
 from ilod import InputError
 from ilod.model_files import find_model
@@ -50,7 +52,7 @@ def test_configs_and_names_as_people_save_them(stock_model, save):
     ("section", "key", "value"),
     [
         ("ROI_BOX_HEAD", "USE_SIGMOID_CE", True),
-        ("RPN", "MAGIC", 1),
+        ("BACKBONE", "NAME", "build_magic_backbone"),
         ("RPN", "BBOX_REG_LOSS_TYPE", "ciou"),
     ],
 )
@@ -88,3 +90,44 @@ def test_mistakes_are_named(stock_model, tmp_path):
         with pytest.raises(InputError, match=cause):
             find_model(*arguments)
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("write", [str, yaml.dump])
+def test_a_printed_or_pickled_config_means_the_same(stock_model, write):
+    expected = find_model(*stock_model[::2]).cfg
+    stock_model[2].write_text(write(expected))
+    assert find_model(*stock_model[::2]).cfg == expected
+
+
+def test_keys_that_nothing_uses_may_hold_anything(stock_model, tmp_path):
+    expected = find_model(*stock_model[::2]).cfg
+    tree = yaml.safe_load(stock_model[2].read_text())
+    tree["MODEL"]["ROI_HEADS"]["CLASS_NAMES"] = ["a"]
+    tree["INPUT"] |= {"MIN_SIZE_TRAIN": 1000, "MIN_SIZE_TEST": (expected.INPUT.MIN_SIZE_TEST,)}
+    tree["SOLVER"] |= {"MAX_ITER": 12.5, "BASE_LR": np.float64(0.1)}
+    tree["TEST"]["DETECTIONS_PER_IMAGE"] *= 1.0
+    stock_model[2].write_text(yaml.dump(tree | {"OUTPUT_DIR": tmp_path, "MINE": {"A": {1}}}))
+    found = find_model(*stock_model[::2]).cfg
+    assert (found.MODEL, found.TEST) == (expected.MODEL, expected.TEST)
+    assert found.INPUT.MIN_SIZE_TEST == expected.INPUT.MIN_SIZE_TEST
+
+
+def test_a_users_backbone_gets_its_own_keys(stock_model, monkeypatch):
+    monkeypatch.setitem(BACKBONE_REGISTRY._obj_map, "mine", lambda cfg, shape: None)
+    values = {"BACKBONE": {"NAME": "mine"}, "MINE": {"DEPTH": 3}}
+    edit(stock_model[2], lambda tree: tree["MODEL"].update(values))
+    assert find_model(*stock_model[::2]).cfg.MODEL.MINE.DEPTH == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("model: {_target_: a.B, f: !!python/name:a.b ''}", "LazyConfig"),
+        ("MODEL: {PIXEL_MEAN: [1, 1, 1, 1]}", "PIXEL_MEAN has 4"),
+        ("MODEL: {PIXEL_MEAN: !!python/object/apply:eval ['1']}", "PIXEL_MEAN"),
+    ],
+)
+def test_a_config_is_refused_for_its_real_cause(stock_model, text, cause):
+    stock_model[2].write_text(text)
+    with pytest.raises(InputError, match=cause):
+        find_model(*stock_model[::2])

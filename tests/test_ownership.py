@@ -17,7 +17,7 @@ from ilod.report.pictures import save_picture
 STORED = Path(__file__).parent / "stored/version1"
 
 
-def test_a_report_leaves_the_users_files_beside_it(tmp_path, caplog):
+def test_a_report_leaves_the_users_files_beside_it(tmp_path):
     own = {tmp_path / f"paper.{suffix}": f"my {suffix}" for suffix in ("tex", "md", "csv")}
     for path, text in own.items():
         path.write_text(text)

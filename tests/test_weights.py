@@ -1,16 +1,22 @@
 import os
 import pickle
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torchvision
+from detectron2.config import get_cfg
+from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_model
 from safetensors.torch import save_file
 
 import tiny
 from ilod import InputError
 from ilod.config_files import SHIPPED, load_config
-from ilod.weights import read_checkpoint
+from ilod.weights import load_strictly, read_checkpoint
 
 
 def imagenet(tmp_path, depth):
@@ -121,3 +127,61 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, content):
         (tmp_path / "model.pth").write_bytes(content)
     with pytest.raises(InputError, match=r"model\.pth"):
         read_checkpoint(str(tmp_path / "model.pth"))
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: {"model": x, "lr": np.float64(0.1), "args": Namespace(out=Path("a"))},
+        lambda x: {
+            "state_dict": prefixed("model.", x) | {"loss.w": torch.ones(1)},
+            "cfg": get_cfg(),
+        },
+        lambda x: {"model": "faster_rcnn", "model_state_dict": prefixed("module._orig_mod.", x)},
+        lambda x: {key.replace("backbone.", "backbone._orig_mod."): x[key] for key in x},
+        lambda x: {"net": {key: torch.nn.Parameter(x[key]) for key in x}, "seen": {1, 2}},
+        lambda x: x | prefixed("ema.", {key: 2 * x[key] for key in x}),
+    ],
+)
+@pytest.mark.parametrize(
+    "save",
+    [
+        torch.save,
+        partial(torch.save, _use_new_zipfile_serialization=False),
+        lambda content, path: path.write_bytes(pickle.dumps(content)),
+    ],
+)
+def test_the_detector_is_found_in_any_wrapping(tmp_path, wrap, save):
+    state = {"backbone.a": torch.rand(2), "roi_heads.box_predictor.cls_score.bias": torch.rand(3)}
+    save(wrap(state), path := tmp_path / "model.pkl")
+    torch.testing.assert_close(read_checkpoint(str(path))["model"], state)
+
+
+def test_an_object_beside_the_weights_is_never_built(tmp_path):
+    content = {"model": {"a": torch.ones(1)}, "hook": MakesAFolder(tmp_path / "made")}
+    torch.save(content, tmp_path / "model.pth")
+    assert list(read_checkpoint(str(tmp_path / "model.pth"))["model"]) == ["a"]
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_whole_model_or_a_choice_of_models_is_refused(tmp_path):
+    head = {"roi_heads.box_predictor.cls_score.bias": torch.ones(3)}
+    for content, cause in [
+        (torch.nn.Linear(1, 1), r"whole pickled .*Linear.*state_dict\(\)"),
+        ({"teacher": head, "student": dict(head)}, r"under student\. and teacher\."),
+    ]:
+        torch.save(content, tmp_path / "model.pth")
+        with pytest.raises(InputError, match=cause):
+            read_checkpoint(str(tmp_path / "model.pth"))
+
+
+def test_batch_norms_counter_need_not_fit():
+    plain, frozen = torch.nn.BatchNorm2d(2), FrozenBatchNorm2d(2)
+    plain.running_mean += 3
+    load_strictly(frozen, plain.state_dict(), "plain")
+    load_strictly(plain := torch.nn.BatchNorm2d(2), frozen.state_dict(), "frozen")
+    assert plain.running_mean.tolist() == [3, 3]

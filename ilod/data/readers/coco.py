@@ -8,20 +8,25 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ...errors import InputError
+from . import shapes
 from .collector import Box, Collector
 from .folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folders, stem
 from .splits import WHOLE, Layout, is_split_folder, role
-from .text import flag, number, read_bytes
+from .text import flag, number, read_bytes, read_text
 
 __all__ = ["find", "from_file"]
 
 Entry = dict[str, Any]
 
 _LOOKS_LIKE_COCO = re.compile(rb'"(images|annotations)"\s*:\s*\[')
-_IGNORED = ("iscrowd", "ignore")
+_LABELLED = re.compile(r'"annotations"\s*:\s*\[\s*\{')
+_POLYGONS = re.compile(r'"segmentation"\s*:\s*\[\s*\[[^"}]*\]')
+_BOXES = re.compile(r'"bbox"\s*:\s*\[(?![\s0.,]*\])')
+_FLAGS = ("iscrowd", "ignore", "difficult")
 _OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info", "labels")
 
 
@@ -79,12 +84,15 @@ class _File:
     folders: Folders
 
     def members(self) -> set[str]:
-        places = self._places()
-        names = map(self._file_name, self._by_id(self._parse(), "images").values())
+        names = list(map(self._file_name, self._by_id(self._parse(False), "images").values()))
+        places = self._places(names)
         return {self.folders.locate(places, name)[0] or name for name in names}
 
+    def is_labelled(self) -> bool:
+        return _LABELLED.search(read_text(self.file, "annotations")) is not None
+
     def read(self, collector: Collector) -> None:
-        document, file = self._parse(), self.file
+        document, file = self._parse(collector.masks), self.file
         images, categories = self._by_id(document, "images"), self._by_id(document, "categories")
         index = {}
         for key in sorted(categories, key=lambda key: (number(key) is None, number(key), key)):
@@ -94,7 +102,9 @@ class _File:
             index[key] = collector.category(str(name), file)
 
         boxes: dict[str, list[Box]] = {key: [] for key in images}
-        for n, entry in enumerate(self._entries(document, "annotations"), 1):
+        entries = self._entries(document, "annotations")
+        for n, entry in enumerate(entries, 1):
+            entries[n - 1] = document  # Frees the entry, whose memory the next box takes.
             label = f"annotation {entry.get('id', n)}"
             if entry.get("id", n) != n:
                 label += f" (entry {n})"
@@ -105,16 +115,22 @@ class _File:
                 detail = f"image id {image} of {label} is not in images"
                 collector.note(file, "annotation without picture skipped", detail)
                 continue
-            crowd = max(flag(entry.get(key), f"{file}: {key} of {label}") for key in _IGNORED)
-            difficult = flag(entry.get("difficult"), f"{file}: difficult of {label}")
-            corners = self._corners(entry, label, collector)
+            crowd, ignore, difficult = [
+                flag(value, f"{file}: {key} of {label}") if (value := entry.get(key)) else 0
+                for key in _FLAGS
+            ]
+            corners, mask = self._corners(entry, label, collector), entry.get("segmentation")
             area = number(entry.get("area"))
             area = area if area is not None and area > 0 else None
-            shapes = entry.get("segmentation"), _pixel_centres(entry.get("keypoints"))
-            box = Box(label, index[category], corners, difficult, crowd, area, *shapes)
-            boxes[image].append(box)
+            extra = entry["attributes"] if isinstance(entry.get("attributes"), dict) else entry
+            # The box of a mask is already upright.
+            rotation = number(extra["rotation"]) if "rotation" in extra and not mask else None
+            rest = area, mask, _pixel_centres(entry.get("keypoints")), rotation
+            boxes[image].append(
+                Box(label, index[category], corners, difficult, crowd | ignore, *rest)
+            )
 
-        places = self._places()
+        places = self._places(list(map(self._file_name, images.values())))
         written: dict[str, str] = {}
         for key, image_entry in images.items():
             name = self._file_name(image_entry)
@@ -128,14 +144,17 @@ class _File:
             size = collector.size(file, picture, found is not None, stated, boxes[key])
             image_id = image_entry["id"]
             image_id = int(image_id) if isinstance(image_id, float) else image_id
-            collector.add(file, image_id, picture, size, boxes[key])
+            collector.add(file, image_id, picture, size, boxes.pop(key))
 
-    def _parse(self) -> Entry:
-        data = read_bytes(self.file, "annotations")
+    def _parse(self, masks: bool) -> Entry:
+        text = read_text(self.file, "annotations")
+        # Polygons are most of a file. They can go unparsed if every annotation has its own box.
+        if not masks:
+            lean = _POLYGONS.sub('"segmentation":1', text)
+            text = lean if len(_BOXES.findall(lean)) >= lean.count('"category_id"') else text
         try:
-            document = json.loads(data)
-        except UnicodeError as error:
-            raise InputError(f"{self.file}: not Unicode ({error}). Save it as UTF-8.") from None
+            # Coordinates repeat, and sharing their objects takes a quarter of the memory.
+            document = json.loads(text, parse_float=lru_cache(2**17)(float))
         except (ValueError, RecursionError) as error:
             raise InputError(f"{self.file}: malformed or truncated JSON: {error}.") from None
         return document if isinstance(document, dict) else {}
@@ -168,30 +187,28 @@ class _File:
     def _corners(
         self, entry: Entry, label: str, collector: Collector
     ) -> tuple[float, float, float, float]:
-        bbox, polygons = entry.get("bbox"), entry.get("segmentation")
-        if not bbox:
-            nested = isinstance(polygons, list) and all(isinstance(p, list) for p in polygons)
-            points = [value for polygon in polygons or () for value in polygon] if nested else []
-            if len(points) < 6 or len(points) % 2:
-                raise InputError(f"{self.file}: bbox of {label} is empty, and it has no polygon.")
-            values = self._numbers(points, f"polygon of {label}")
+        bbox = entry.get("bbox")
+        if not bbox or (bbox == [0, 0, 0, 0] and entry.get("segmentation")):
+            try:
+                corners = shapes.extent(entry.get("segmentation"))
+            except ValueError:
+                cause = f"bbox of {label} is empty, and it has no polygon or mask"
+                raise InputError(f"{self.file}: {cause}.") from None
             collector.note(self.file, "box taken from polygon", label)
-            return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+            return corners
         if not isinstance(bbox, list) or len(bbox) != 4:
             raise InputError(f"{self.file}: bbox of {label} is not [x, y, width, height]: {bbox}.")
-        x, y, width, height = self._numbers(bbox, f"bbox of {label}")
+        x, y, width, height = map(number, bbox)
+        if x is None or y is None or width is None or height is None:
+            raise InputError(
+                f"{self.file}: bbox of {label} has a value that is not finite: {bbox}."
+            )
         if entry.get("bbox_mode") == 0:  # Written from Detectron2's dicts, and marked as XYXY.
             return x, y, width, height
         return x, y, x + width, y + height
 
-    def _numbers(self, values: list[Any], what: str) -> list[float]:
-        numbers = [value for value in map(number, values) if value is not None]
-        if len(numbers) < len(values):
-            raise InputError(f"{self.file}: {what} has a value that is not finite: {values[:8]}.")
-        return numbers
-
-    def _places(self) -> list[str]:
-        """The folders that file names may start from, the split's own first."""
+    def _places(self, names: list[str]) -> list[str]:
+        """The folders that the file `names` may start from, the split's own first."""
         home, split, folders = _home(self.file), _split_name(self.file), self.folders
         split = re.sub("^(valminus)?minival", "val", split)  # The two parts of COCO's val2014.
         tops = [home, *folders.named(home, (*PICTURE_FOLDERS, "data"))]
@@ -205,7 +222,10 @@ class _File:
         beside = os.path.dirname(self.file)
         # For annotations/train/x.json, whose pictures are in images/train/.
         mirrored = folders.counterparts(beside, LABEL_FOLDERS, PICTURE_FOLDERS)
-        return list(dict.fromkeys([*own, *tops, beside, *mirrored]))
+        places = list(dict.fromkeys([*own, *tops, beside, *mirrored]))
+        if names and not any(folders.locate(places, name)[0] for name in names[:10]):
+            return [*places, *folders.holding(home, re.split(r"[/\\]", names[0])[-1], split)]
+        return places
 
 
 def _pixel_centres(keypoints: Any) -> Any:

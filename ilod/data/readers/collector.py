@@ -1,5 +1,6 @@
 """The checks and repairs that all formats share."""
 
+import math
 import unicodedata
 from typing import Any, NamedTuple
 
@@ -23,13 +24,14 @@ class Box(NamedTuple):
     area: float | None = None  # Of the object's mask, by which COCO's metrics group objects.
     segmentation: Any = None  # Both in pixels, and as yet unchecked.
     keypoints: Any = None
+    rotation: float | None = None  # In degrees about its centre, as CVAT states it.
 
 
 class Collector:
     """Gathers one split's classes, records and problems from a reader."""
 
-    def __init__(self, require_images: bool) -> None:
-        self.require_images = require_images
+    def __init__(self, require_images: bool, masks: bool = True) -> None:
+        self.require_images, self.masks = require_images, masks
         self.class_names: list[str] = []
         self.records: list[Record] = []
         self.problems: list[Problem] = []
@@ -135,7 +137,7 @@ class Collector:
     def _shapes(self, file: str, box: Box, width: int, height: int) -> dict[str, Any]:
         """The mask and the keypoints, where they are usable. The box is kept either way."""
         found: dict[str, Any] = {}
-        if box.segmentation not in (None, [], [[]], {}):
+        if self.masks and box.segmentation not in (None, [], [[]], {}):
             try:
                 found["segmentation"] = shapes.segmentation(box.segmentation, width, height)
             except ValueError as error:
@@ -149,6 +151,12 @@ class Collector:
 
     def _repair(self, file: str, box: Box, width: int, height: int) -> list[float] | None:
         x0, y0, x1, y1 = box.corners
+        if box.rotation and box.rotation % 180:
+            cos, sin = (abs(round(f(math.radians(box.rotation)), 12)) for f in (math.cos, math.sin))
+            x, y, w, h = (x0 + x1) / 2, (y0 + y1) / 2, (x1 - x0) / 2, (y1 - y0) / 2
+            w, h = w * cos + h * sin, w * sin + h * cos
+            x0, y0, x1, y1 = x - w, y - h, x + w, y + h
+            self.note(file, "rotated box enclosed", f"{box.label}, by {box.rotation:g} degrees")
         if 0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height:
             return [x0, y0, x1, y1]
         detail = f"{box.label}, [{x0:g}, {y0:g}, {x1:g}, {y1:g}] in a {width}x{height} picture"

@@ -4,14 +4,17 @@ Paths are strings here, since pathlib would take most of the time of reading a l
 """
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from ...errors import InputError
 from ...ownership import is_output_folder, without_drawings
 from .images import IMAGE_SUFFIXES
+from .splits import role
 
 __all__ = ["LABEL_FOLDERS", "PICTURE_FOLDERS", "Folders", "name_key", "stem", "suffix"]
 
@@ -20,8 +23,8 @@ LABEL_FOLDERS = ("annotations", "annotation", "labels", "label", "annots", "xmls
 
 
 def name_key(name: str) -> str:
-    """Equal for names that are one file on Windows or macOS."""
-    return unicodedata.normalize("NFC", name).casefold()
+    """Equal for names that are one file on Windows or macOS, or in a URL."""
+    return unicodedata.normalize("NFC", unquote(name, errors="surrogateescape")).casefold()
 
 
 def stem(path: str) -> str:
@@ -57,20 +60,32 @@ class Folders:
         present = self._list(folder).folders
         return [os.path.join(folder, f) for name in names for f in present if f.lower() == name]
 
-    def walk(self, folder: str, suffixes: Sequence[str]) -> Iterator[str]:
-        """Files at any depth, in a fixed order. Linked folders are entered once."""
-        seen, pending = set(), [folder]
+    def below(self, folder: str, depth: float = float("inf")) -> Iterator[str]:
+        """A folder and those in it, in a fixed order. Linked folders are entered once."""
+        seen, pending = set(), [(folder, 0)]
         while pending:
-            folder = pending.pop()
-            if (real := os.path.realpath(folder)) not in seen:
+            folder, level = pending.pop()
+            if level <= depth and (real := os.path.realpath(folder)) not in seen:
                 seen.add(real)
-                yield from self.files(folder, suffixes)
-                pending += reversed(self.subfolders(folder))
+                yield folder
+                pending += [(child, level + 1) for child in reversed(self.subfolders(folder))]
+
+    def walk(self, folder: str, suffixes: Sequence[str]) -> Iterator[str]:
+        """Files at any depth, in a fixed order."""
+        return (file for home in self.below(folder) for file in self.files(home, suffixes))
 
     def inputs(self, folder: str, suffixes: Sequence[str]) -> list[str]:
         """The files of `walk`, less those that ilod drew."""
-        listings = {os.path.dirname(file) for file in self.walk(folder, (".json",))}
-        return without_drawings(list(self.walk(folder, suffixes)), listings)
+        return without_drawings(list(self.walk(folder, suffixes)), self.below(folder))
+
+    def holding(self, root: str, name: str, split: str) -> list[str]:
+        """The one folder of any name that has a file, if it is not another split's."""
+        found = [
+            folder
+            for folder in self.below(root, 3)
+            if self.find(folder, name) and role(folder[len(root) :]) in (None, role(split))
+        ]
+        return found if len(found) == 1 else []
 
     def with_stem(self, folder: str, name: str, suffixes: Sequence[str]) -> list[str]:
         """The files that are `name` plus a suffix; those spelled exactly so, if there are any."""
@@ -105,10 +120,15 @@ class Folders:
         The longest ending of `written` that exists under one of `bases` wins, which is what
         remains of an absolute path once a data set has been copied.
         """
+        if bases and written in self._list(bases[0]).by_stem.get(name_key(stem(written)), ()):
+            return os.path.join(bases[0], written), False
         written = written.replace("\\", "/")
         if os.path.isabs(written) and os.path.exists(written):
             return os.path.normpath(written), False
-        parts = written.rstrip("/").split("/")
+        # The tail of an address is a signature, or the file itself: /local-files/?d=a%2Fb.jpg.
+        parts = re.split(
+            r"/|%2[Ff]|\?d=", re.sub(r"(\.\w+)\?\w[\w-]*=.*", r"\1", written.rstrip("/"))
+        )
         for start in range(len(parts)):
             for base in bases:
                 if found := self.find(base, "/".join(parts[start:])):

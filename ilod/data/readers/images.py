@@ -4,6 +4,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -41,10 +42,11 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
     """The picture as a writable, contiguous (H, W, 3) uint8 RGB array, with EXIF applied."""
     with _opened(path) as stored:
         turn = _UPRIGHT.get(_orientation(stored))
-        image = stored if turn is None else stored.transpose(turn)
-        if image.mode.startswith(("I", "F")):
-            image = _to_8_bits(image)
-        elif image.mode == "P" and "transparency" in image.info:
+        is_deep = stored.mode.startswith(("I", "F")) or "RGB;16" in str(stored.tile[:1])
+        image = _to_8_bits(stored, path) if is_deep else stored
+        if turn is not None:
+            image = image.transpose(turn)
+        if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")  # Pillow warns about going straight to RGB.
         return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
@@ -98,11 +100,20 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep greyscale, which Pillow would clip to white: 0-65535, or 0-1 for floats."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float64))
-    if image.mode != "F":
-        values = values / 257
-    elif values.max() <= 1:
-        values = values * 255
-    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+def _to_8_bits(image: ImageFile.ImageFile, path: str | os.PathLike[str]) -> Image.Image:
+    """Scale by the bits that are in use, since cameras store 10, 12 or 14 of them in 16."""
+    stated = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    if image.mode == "RGB":  # Pillow keeps the high bytes, and in the other byte order the low.
+        with _opened(path) as again:
+            again.tile = [tile._replace(args=_swapped(tile.args)) for tile in again.tile]
+            values = 256 * values + np.asarray(again)
+    depths = [stated] if stated < 16 else [1, 8, 10, 12, 14][image.mode != "F" :]
+    top = next((2**bits - 1 for bits in depths if values.max() < 2**bits - 0.99), 2**16 - 1)
+    return Image.fromarray((values * (255 / top)).round().clip(0, 255).astype(np.uint8))
+
+
+def _swapped(args: Any) -> Any:
+    if isinstance(args, tuple):
+        return _swapped(args[0]), *args[1:]
+    return "RGB;16L" if args == "RGB;16B" else "RGB;16B"

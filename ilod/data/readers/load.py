@@ -1,6 +1,8 @@
 """Recognising a data set from a path, and reading it."""
 
+import gc
 import os
+from itertools import chain
 from pathlib import Path
 
 from ...errors import InputError
@@ -18,7 +20,11 @@ _EXPECTED = "Expected VOC XML files, a COCO JSON file or a YOLO data.yaml"
 
 
 def load_dataset(
-    path: str | os.PathLike[str], split: str | None = None, *, require_images: bool = True
+    path: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    require_images: bool = True,
+    masks: bool = True,
 ) -> Dataset:
     """Read one split of a VOC, COCO or YOLO data set, or raise `InputError`.
 
@@ -27,11 +33,16 @@ def load_dataset(
             own folder or list.
         split: by default the training split, or everything if there are no splits.
         require_images: if False, a picture may be missing when its annotation gives its size.
+        masks: if False, segmentations are left out, which is much faster for a large COCO file.
     """
     layout = _recognise(path)
     name = layout.select(split)
-    collector = Collector(require_images)
-    layout.parts[name].read(collector)
+    collector, collecting = Collector(require_images, masks), gc.isenabled()
+    gc.disable()  # Records hold no cycles, and looking for some takes a third of the time.
+    try:
+        layout.parts[name].read(collector)
+    finally:
+        (gc.enable if collecting else gc.disable)()
     if not collector.records:
         raise InputError(f"{path}: {f'split {name}' if name else 'the data set'} has no pictures.")
     if layout.format != "yolo":
@@ -53,7 +64,7 @@ def find_splits(path: str | os.PathLike[str]) -> Splits:
 
 def _check_units(collector: Collector, path: str | os.PathLike[str]) -> None:
     boxes = (a["bbox"] for record in collector.records for a in record["annotations"])
-    if 0 < max((max(box) for box in boxes), default=0) <= 2:
+    if (first := next(boxes, None)) and all(max(box) <= 2 for box in chain([first], boxes)):
         raise InputError(f"{path}: every box lies in the first 2 pixels; give boxes in pixels.")
 
 
@@ -136,4 +147,5 @@ def _below(folder: str, folders: Folders) -> Layout | None:
             raise InputError(f"{folder}: it holds {len(roots)} data sets; give one: {listed}.")
         if found:  # Batches of XML files, each in its own folder, are one data set.
             return voc.find_loose(folder, folders)
-    return voc.find_loose(folder, folders) if folders.files(folder, (".xml",)) else None
+    has_xml = any(folders.files(home, voc.XML) for home in folders.below(folder, 1))
+    return voc.find_loose(folder, folders) if has_xml else None

@@ -5,7 +5,7 @@ from typing import Any
 
 from pycocotools import mask as rle_tools
 
-__all__ = ["Segmentation", "keypoints", "segmentation"]
+__all__ = ["Segmentation", "extent", "keypoints", "segmentation"]
 
 Segmentation = list[list[float]] | dict[str, Any]
 
@@ -20,6 +20,17 @@ def segmentation(value: Any, width: int, height: int) -> Segmentation:
     if usable := list(filter(_is_polygon, polygons)):
         return usable
     raise ValueError("it has no polygon that encloses anything")
+
+
+def extent(value: Any) -> tuple[float, float, float, float]:
+    """The XYXY box around a mask, in any form that `segmentation` takes."""
+    size = value.get("size") if isinstance(value, dict) else None
+    height, width = size if _are_numbers(size) else (0, 0)  # type: ignore[misc]
+    if isinstance(mask := segmentation(value, int(width), int(height)), dict):
+        x, y, w, h = rle_tools.toBbox(mask).tolist()
+        return x, y, x + w, y + h
+    xs, ys = ([value for polygon in mask for value in polygon[i::2]] for i in (0, 1))
+    return float(min(xs)), float(min(ys)), float(max(xs)), float(max(ys))
 
 
 def keypoints(value: Any) -> list[float]:

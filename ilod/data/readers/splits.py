@@ -49,6 +49,9 @@ class Part(Protocol):
     def members(self) -> set[str]:
         """The path of each picture or of its annotation, found without opening a picture."""
 
+    def is_labelled(self) -> bool:
+        """Whether any image has an object."""
+
     def read(self, collector: Collector) -> None: ...
 
 
@@ -87,13 +90,14 @@ class Layout:
 
     def splits(self) -> Splits:
         train = self._training()
-        val = self._with_role("val") or self._with_role("test")
-        if not train or val in (None, train):
+        offered = [x for x in map(self._with_role, ("val", "test")) if x and x != train]
+        if not (train and offered):
             return Splits(self.names, train or None, None)
-        assert val is not None
+        val = next((name for name in offered if self.parts[name].is_labelled()), offered[0])
         members = self.parts[val].members()
-        if not members:
-            return Splits(self.names, train, None, f"{val} has no pictures")
+        if not (members and self.parts[val].is_labelled()):
+            note = f"{val} has no {'labels' if members else 'pictures'}"
+            return Splits(self.names, train, None, note)
         if shared := len(members & self.parts[train].members()):
             note = f"{shared} of the {len(members)} pictures of {val} are in {train} too"
             return Splits(self.names, train, None, note)

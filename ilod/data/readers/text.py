@@ -4,12 +4,16 @@ import json
 import math
 import re
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from ...errors import InputError
-from ...limits import require_size
+from ...limits import require_modest_yaml, require_size
 
-__all__ = ["flag", "number", "read_bytes", "read_lines"]
+__all__ = ["flag", "number", "read_bytes", "read_lines", "read_text", "read_tree"]
 
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w.-]+)""", re.IGNORECASE)
 # "1,234" is left out: it may be a thousand.
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
 _FLAGS = {
@@ -28,14 +32,31 @@ def read_bytes(path: str | Path, kind: str = "labels", head: int = -1) -> bytes:
         raise InputError(f"{path}: cannot read the file: {error.strerror}.") from None
 
 
+def read_text(path: str | Path, kind: str = "labels") -> str:
+    """A file in Unicode, or in the encoding that its XML declaration names."""
+    declared = _DECLARED.match(data := read_bytes(path, kind))
+    try:
+        return data.decode(declared[1].decode() if declared else json.detect_encoding(data))
+    except (UnicodeError, LookupError) as error:
+        raise InputError(f"{path}: not Unicode text ({error}). Save it as UTF-8.") from None
+
+
 def read_lines(path: str | Path) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each after its number."""
-    data = read_bytes(path)
+    return [(n, x.strip()) for n, x in enumerate(read_text(path).splitlines(), 1) if x.strip()]
+
+
+def read_tree(path: str | Path) -> Any:
+    """YAML or JSON as lists, dicts and strings only, so that names like `no` and `007` survive."""
+    text = read_text(path, "settings")
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise InputError(f"{path}: not Unicode text ({error}). Save it as UTF-8.") from None
-    return [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
+        if str(path).lower().endswith(".json"):
+            return json.loads(text, parse_int=str)
+        require_modest_yaml(text, path)
+        return yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, json.JSONDecodeError, RecursionError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise InputError(f"{path}: malformed YAML or JSON: {cause}") from None
 
 
 def number(value: object) -> float | None:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from xml.etree import ElementTree
 
 from ...errors import InputError
@@ -11,7 +11,7 @@ from .collector import Box, Collector
 from .folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folders, name_key, stem, suffix
 from .images import IMAGE_SUFFIXES
 from .splits import WHOLE, Layout, is_split_folder
-from .text import flag, number, read_bytes, read_lines
+from .text import flag, number, read_lines, read_text
 
 __all__ = ["find_listed", "find_loose", "has_xml"]
 
@@ -78,8 +78,11 @@ class _Listed:
     def members(self) -> set[str]:
         return {xml or line for line, xml in self._rows(self.file)}
 
+    def is_labelled(self) -> bool:
+        return any(xml and _has_objects(xml) for _, xml in self._rows(self.file))
+
     def read(self, collector: Collector) -> None:
-        reader, seen = _Reader(collector, self.folders), set()
+        reader, seen = _Reader(collector, self.folders, os.path.dirname(self.annotations)), set()
         for line, xml in self._rows(self.file):
             if xml is None:
                 raise InputError(
@@ -132,8 +135,11 @@ class _Loose:
     def members(self) -> set[str]:
         return set(self.files)
 
+    def is_labelled(self) -> bool:
+        return any(map(_has_objects, self.files))
+
     def read(self, collector: Collector) -> None:
-        reader = _Reader(collector, self.folders)
+        reader = _Reader(collector, self.folders, self.root)
         base = os.path.commonpath({os.path.dirname(file) for file in self.files})
         for file in self.files:
             reader.read(file, _identifier(file, base))
@@ -151,17 +157,22 @@ class _Loose:
                     collector.note(picture, "picture without annotation skipped", "no XML file")
 
 
+def _has_objects(xml: str) -> bool:
+    return _parse(xml).find("object") is not None
+
+
 def _identifier(xml: str, folder: str) -> str:
     return xml[len(folder) :].lstrip(os.sep)[: -len(".xml")].replace(os.sep, "/")
 
 
+@dataclass
 class _Reader:
     """Reads XML files into a collector."""
 
-    def __init__(self, collector: Collector, folders: Folders) -> None:
-        self.collector = collector
-        self.folders = folders
-        self._picture_folders: dict[str, list[str]] = {}
+    collector: Collector
+    folders: Folders
+    root: str
+    _picture_folders: dict[str, list[str]] = field(default_factory=dict)
 
     def read(self, file: str, image_id: str) -> None:
         root = _parse(file)
@@ -200,15 +211,17 @@ class _Reader:
         x0, x1 = (x0 - 1, x1) if x0 <= x1 else (x0, x1 - 1)
         y0, y1 = (y0 - 1, y1) if y0 <= y1 else (y0, y1 - 1)
         difficult = flag(element.findtext("difficult"), f"{file}: <difficult> of {label}")
-        return Box(label, self.collector.category(name, file), (x0, y0, x1, y1), difficult)
+        angle = element.findtext("attributes/attribute[name='rotation']/value")
+        category = self.collector.category(name, file)
+        return Box(label, category, (x0, y0, x1, y1), difficult, rotation=number(angle))
 
     def _picture(self, file: str, stated: str) -> tuple[str, bool]:
         """The picture's path, and whether it exists.
 
         The XML file's own name counts first, since renaming files leaves <filename> behind.
         """
-        places, name = self._places(os.path.dirname(file)), stem(file)
-        stated = stated.replace("\\", "/").rpartition("/")[2]
+        stated, name = stated.replace("\\", "/").rpartition("/")[2], stem(file)
+        places = self._places(os.path.dirname(file), name + (suffix(stated) or ".jpg"))
         for place in places:
             found = self.folders.with_stem(place, name, IMAGE_SUFFIXES)
             if len(found) > 1:
@@ -229,8 +242,8 @@ class _Reader:
             return os.path.join(os.path.dirname(folder), "JPEGImages", f"{name}.jpg"), False
         return os.path.join(places[min(1, len(places) - 1)], f"{name}.jpg"), False
 
-    def _places(self, folder: str) -> list[str]:
-        """The folders that may hold the pictures of the XML files in `folder`."""
+    def _places(self, folder: str, first: str) -> list[str]:
+        """The folders that may hold the images of the XML files in `folder`, such as `first`."""
         if folder not in self._picture_folders:
             places = [
                 folder,
@@ -242,20 +255,19 @@ class _Reader:
                 places.append(parent)
             if is_split_folder(name):  # annotations/train beside one folder of all pictures
                 places += self.folders.counterparts(parent, LABEL_FOLDERS, PICTURE_FOLDERS)
+            if not any(map(self.folders.pictures, places)):
+                places += self.folders.holding(self.root, first, folder[len(self.root) :])
             self._picture_folders[folder] = places
         return self._picture_folders[folder]
 
 
 def _parse(file: str) -> ElementTree.Element:
     """The root element, with tags in lower case and out of their namespaces."""
-    data = read_bytes(file)
     try:
         # ElementTree fetches no external entity, and expat limits the growth of internal ones.
-        root = ElementTree.fromstring(data.lstrip())
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise InputError(
-            f"{file}: malformed or truncated XML, or not saved as UTF-8: {error}."
-        ) from None
+        root = ElementTree.fromstring(read_text(file).lstrip())
+    except (ElementTree.ParseError, UnicodeError) as error:
+        raise InputError(f"{file}: malformed or truncated XML: {error}.") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     return root

@@ -3,24 +3,28 @@
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-import yaml
-
+from ...class_names import names_in, read_names
 from ...errors import InputError
-from ...limits import require_modest_yaml
 from .collector import Box, Collector
+from .dataset import class_key
 from .folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folders, name_key, stem, suffix
 from .images import IMAGE_SUFFIXES, image_size
 from .splits import WHOLE, Layout, is_split_folder, role
-from .text import number, read_bytes, read_lines
+from .text import number, read_bytes, read_lines, read_tree
 
 __all__ = ["CONFIG_SUFFIXES", "find", "find_bare", "from_config"]
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
 _TXT = (".txt",)
-_NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+_NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "data.yaml")
 _HAS_NAMES = re.compile(rb"""(?<!\w)names["']?\s*[:=]""", re.IGNORECASE)
+# What tools add to an image's name: Label Studio's upload id, or the image's own suffix.
+_ADDED = re.compile(rf"(?i)^[0-9a-f]{{8}}(-|__)|({'|'.join(map(re.escape, IMAGE_SUFFIXES))})$")
+_NOT_LABELS = re.compile("(?i)classes|readme.*")
 _LARGEST = 2.0  # Coordinates are shares of the picture's size; beyond this they must be pixels.
 
 
@@ -38,21 +42,28 @@ def find(root: str, folders: Folders) -> Layout | None:
     return from_config(configs[0], folders) if configs else None
 
 
-def find_bare(root: str, folders: Folders) -> Layout | None:
-    """The layout of a folder with only a list of names, as LabelImg and Label Studio leave it."""
+def find_bare(root: str, folders: Folders, config: "_Config | None" = None) -> Layout | None:
+    """The layout of a folder whose list of names says nothing of splits, as LabelImg leaves it."""
     splits = {
         name: path
         for top in (root, *folders.named(root, PICTURE_FOLDERS))
         for path in folders.subfolders(top)
         if is_split_folder(name := os.path.basename(path)) and folders.inputs(path, IMAGE_SUFFIXES)
     }
-    for folder in (root, *folders.named(root, LABEL_FOLDERS), *splits.values()):
-        for name in _NAME_LISTS:
-            if file := folders.find(folder, name):
-                config = _Config(file, _read_names(file), [root], folders)
-                parts = {split: _Split(config, [path]) for split, path in splits.items()}
-                return Layout("yolo", root, parts or {WHOLE: _Split(config, [root])})
-    return None
+    inner = [*folders.named(root, (*LABEL_FOLDERS, *PICTURE_FOLDERS)), *splits.values()]
+    inner.sort(key=lambda path: role(os.path.basename(path)) not in (None, "train"))
+    homes = [root, *(home for top in inner for home in folders.below(top, 1))]
+    if config is None and (file := _name_list(homes, folders)):
+        config = _Config(file, _read_names(file), [root], folders)
+    if config is None:
+        return None
+    parts = {split: _Split(config, [path]) for split, path in splits.items()}
+    return Layout("yolo", root, parts or {WHOLE: _Split(config, [root])})
+
+
+def _name_list(homes: list[str], folders: Folders) -> str | None:
+    files = (folders.find(home, name) for home in homes for name in _NAME_LISTS)
+    return next(filter(None, files), None)
 
 
 def from_config(file: str, folders: Folders) -> Layout:
@@ -64,8 +75,11 @@ def from_config(file: str, folders: Folders) -> Layout:
         found, moved = folders.locate([root], base)
         if found:
             bases.insert(1 if moved else 0, found)
-    config = _Config(file, _names(file, settings, folders), bases, folders)
-    config.keypoints = _keypoint_columns(file, settings.get("kpt_shape"))
+    config = _Config(file, _names(file, settings, folders), bases, folders, is_stated=True)
+    if (shape := settings.get("kpt_shape")) is not None:
+        if not (isinstance(shape, list) and shape[1:] in (["2"], ["3"])):
+            raise InputError(f"{file}: kpt_shape must be [keypoints, 2] or [keypoints, 3].")
+        config.keypoints = int(shape[1])
 
     parts = {}
     for key, value in written.items():
@@ -80,6 +94,8 @@ def from_config(file: str, folders: Folders) -> Layout:
             parts[key] = _Split(config, entries)
         else:
             config.absent.append(f"{key}: {value}")
+    if not parts and not config.absent:
+        return find_bare(root, folders, config)  # type: ignore[return-value]
     if not parts:
         raise InputError(f"{file}: it names no pictures that exist; expected `train: FOLDER`.")
     return Layout("yolo", root, parts)
@@ -89,24 +105,22 @@ def _parse(file: str) -> dict[str, Any]:
     if suffix(file) == ".data":
         rows = (line.partition("=") for _, line in read_lines(file) if not line.startswith("#"))
         return {key.strip(): value.strip() for key, _, value in rows}
-    try:
-        require_modest_yaml(text := read_bytes(file, "settings"), file)
-        # BaseLoader builds only lists, dicts and strings, so classes like `no` and `007` survive.
-        settings = yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise InputError(f"{file}: malformed YAML, or not saved as UTF-8: {cause}") from None
-    if not isinstance(settings, dict):
+    if not isinstance(settings := read_tree(file), dict):
         raise InputError(f"{file}: expected a mapping with `train` and `names`.")
     return settings
 
 
-def _keypoint_columns(file: str, shape: Any) -> int:
-    if shape is None:
-        return 0
-    if not (isinstance(shape, list) and shape[1:] in (["2"], ["3"])):
-        raise InputError(f"{file}: kpt_shape must be [keypoints, 2] or [keypoints, 3].")
-    return int(shape[1])
+def _plain(file: str) -> tuple[str, str]:
+    return os.path.dirname(file), name_key(_ADDED.sub("", stem(file)))
+
+
+def _could_be_pose(values: list[float], columns: int) -> bool:
+    """Whether a row reads as a box, and then keypoints that lie in it."""
+    x, y, w, h = values[:4]
+    points = zip(values[4::columns], values[5::columns], strict=False)
+    return len(values[4:]) % columns == 0 and all(
+        abs(px - x) <= 0.6 * w and abs(py - y) <= 0.6 * h for px, py in points if px > 0 or py > 0
+    )
 
 
 def _keypoints(values: list[float], columns: int, width: int, height: int) -> list[float]:
@@ -122,28 +136,19 @@ def _keypoints(values: list[float], columns: int, width: int, height: int) -> li
 
 
 def _read_names(file: str) -> dict[int, str]:
-    lines = read_lines(file)
-    if lines and lines[-1][0] != len(lines):
+    lines, names = read_lines(file), read_names(file)
+    if lines[-1][0] != len(lines) and list(names.values()) == [name for _, name in lines]:
         raise InputError(f"{file}: a blank line leaves the classes' numbers unclear; remove it.")
-    return dict(enumerate(name for _, name in lines))
+    return names
 
 
 def _names(file: str, settings: dict[str, Any], folders: Folders) -> dict[int, str]:
     names = settings.get("names")
-    if isinstance(names, str) and names:
-        listed, _ = folders.locate([os.path.dirname(file)], names)
-        names = _read_names(listed) if listed else None
-    if isinstance(names, list):
-        names = dict(enumerate(names))
-    if not (
-        isinstance(names, dict)
-        and names
-        and all(str(key).isdecimal() and isinstance(name, str) for key, name in names.items())
-    ):
-        raise InputError(f"{file}: `names` must list the classes, or map numbers to them.")
+    listed = isinstance(names, str) and names and folders.locate([os.path.dirname(file)], names)[0]
+    names = _read_names(listed) if listed else names_in(names, file)
     if (count := settings.get("nc")) and number(count) != len(names):
         raise InputError(f"{file}: nc is {count}, but there are {len(names)} names.")
-    return dict(sorted((int(key), name) for key, name in names.items()))
+    return names
 
 
 @dataclass
@@ -152,6 +157,7 @@ class _Config:
     names: dict[int, str]
     bases: list[str]  # The folders that its paths may start from.
     folders: Folders
+    is_stated: bool = False  # It is a data.yaml, and no list beside the labels outranks it.
     keypoints: int = 0  # The numbers that a keypoint takes in a row; 0 without keypoints.
     absent: list[str] = field(default_factory=list)
 
@@ -159,50 +165,87 @@ class _Config:
 @dataclass
 class _Split:
     config: _Config
-    entries: list[str]  # Folders of pictures, or files that list pictures.
+    entries: list[str]  # Images, folders of them, or files that list them.
+    _lengths: set[int] = field(default_factory=set)  # Of the rows that were taken for polygons.
+    _readings: set[str] = field(default_factory=set)  # What those rows look like.
 
     def members(self) -> set[str]:
         return set(self._pictures(Collector(require_images=True))[0])
 
+    def is_labelled(self) -> bool:
+        labels = self._labels(*self._pictures(Collector(require_images=True)))[0]
+        return any(map(read_lines, labels.values()))
+
     def read(self, collector: Collector) -> None:
-        config, folders = self.config, self.config.folders
-        index = {key: collector.category(name, config.file) for key, name in config.names.items()}
+        config = self.config
+        for name in config.names.values():
+            collector.category(name, config.file)
         for split in config.absent:
             collector.note(config.file, "split not found", split)
         pictures, walked = self._pictures(collector)
         if not pictures:
             raise InputError(f"{config.file}: there are no pictures in {', '.join(self.entries)}.")
-        homes = dict.fromkeys([*map(os.path.dirname, pictures), *walked])
-        places = {home: self._label_folders(home) for home in homes}
-        used = set()
+        labels, orphans = self._labels(pictures, walked)
+        if not labels:
+            folder = self._label_folders(os.path.dirname(pictures[0]))[0]
+            raise InputError(f"{config.file}: no picture has a label file, such as in {folder}.")
+        homes = dict.fromkeys(map(os.path.dirname, labels.values()))
+        lists = {home: self._classes(home, collector) for home in homes}
         for image_id, picture in enumerate(pictures, 1):
-            found = (
-                file
-                for place in places[os.path.dirname(picture)]
-                for file in folders.with_stem(place, stem(picture), _TXT)
-            )
             size, boxes = image_size(picture), []
-            if file := next(found, None):
-                used.add(file)
-                boxes = self._boxes(file, index, size, collector)
+            if file := labels.get(picture):
+                boxes = self._boxes(file, *lists[os.path.dirname(file)], size, collector)
             else:
                 collector.note(picture, "no label file", "kept as a background picture")
             collector.add(file or picture, image_id, picture, size, boxes)
-        if not used:
-            folder = places[os.path.dirname(pictures[0])][0]
-            raise InputError(f"{config.file}: no picture has a label file, such as in {folder}.")
+        for file in orphans:
+            collector.note(file, "annotation without picture skipped", "no such picture")
+        if len(self._lengths) == 1 and self._readings in ({"pose"}, {"pose", "either"}):
+            raise InputError(
+                f"{config.file}: the rows look like a box and keypoints, not like polygons. "
+                "Give the dataset a data.yaml with kpt_shape, such as `kpt_shape: [17, 2]`."
+            )
 
-        # A list file may leave pictures out on purpose, so only whole folders are checked.
-        for top in walked:
-            for file in folders.walk(places[top][0], _TXT):
-                name = name_key(os.path.basename(file))
-                if file not in used and name not in _NAME_LISTS and not name.startswith("readme"):
-                    collector.note(file, "annotation without picture skipped", "no such picture")
+    def _labels(self, pictures: list[str], walked: list[str]) -> tuple[dict[str, str], list[str]]:
+        """Each image's label file, and those of no image. A list may leave images out."""
+        folders, places = self.config.folders, cache(self._label_folders)
+        labels: dict[str, str] = {}
+        files = [file for top in walked for file in folders.walk(places(top)[0], _TXT)]
+        keys = {name_key(stem(picture)) for picture in pictures}
+        spare = {_plain(file): [file] for file in files if name_key(stem(file)) not in keys}
+        for picture in pictures:
+            for place in places(os.path.dirname(picture)):
+                name = stem(picture)
+                if found := folders.with_stem(place, name, _TXT) or spare.get(
+                    (place, name_key(name))
+                ):
+                    labels.setdefault(picture, found[0])
+        orphans = sorted(set(files) - set(labels.values()))
+        return labels, [file for file in orphans if not _NOT_LABELS.fullmatch(stem(file))]
 
     def _label_folders(self, folder: str) -> list[str]:
         folders = self.config.folders
         mirrored = folders.counterparts(folder, PICTURE_FOLDERS, ("labels", *LABEL_FOLDERS))
+        root = self.config.bases[0]
+        if not mirrored and folder.startswith(root + os.sep) and not folders.files(folder, _TXT):
+            top = folder[len(root) :].split(os.sep)[1].lower()  # The images' may have any name.
+            if not is_split_folder(top) and not folders.named(root, PICTURE_FOLDERS):
+                mirrored = folders.counterparts(folder, [top], LABEL_FOLDERS)
         return [*mirrored, *folders.named(folder, LABEL_FOLDERS), folder]
+
+    def _classes(self, folder: str, collector: Collector) -> tuple[str, dict[int, int]]:
+        """The list of names that is nearest to a folder of labels, and its classes by number."""
+        config, root = self.config, os.path.dirname(self.config.file)
+        above = [str(x) for x in Path(folder).parents if x.is_relative_to(config.bases[0])]
+        homes = [home for home in (folder, *above) if home != root or not config.is_stated]
+        file = _name_list(homes, config.folders) or config.file
+        names = config.names if file == config.file else _read_names(file)
+        if config.is_stated and names != config.names:  # It may rename classes, but not renumber.
+            keys = {class_key(name): key for key, name in config.names.items()}
+            if any(keys.get(class_key(name), key) != key for key, name in names.items()):
+                raise InputError(f"{file} and {config.file} number the classes differently.")
+            file, names = config.file, config.names
+        return file, {key: collector.category(name, file) for key, name in names.items()}
 
     def _pictures(self, collector: Collector) -> tuple[list[str], list[str]]:
         """The split's pictures, and the folders that were searched for them."""
@@ -219,7 +262,7 @@ class _Split:
                 walked.append(path)
                 found = folders.inputs(path, IMAGE_SUFFIXES)
             else:
-                found = self._listed(path)
+                found = [path] if suffix(path) in IMAGE_SUFFIXES else self._listed(path)
             for picture in found:
                 if picture in pictures:
                     collector.note(path, "repeated entry skipped", picture)
@@ -236,8 +279,26 @@ class _Split:
                 raise InputError(f"{file}: image file not found for line {n}: {line}.")
         return pictures
 
+    def _columns(self, values: list[float]) -> int:
+        """3 for a row with keypoints' visibilities. Any other long row is noted for `read`."""
+        if len(values) < 6:
+            return 0
+        seen, fits = set(values[6::3]), [_could_be_pose(values, columns) for columns in (2, 3)]
+        if len(values) % 3 == 1 and seen <= {0, 1, 2} and (2 in seen or fits[1]):
+            return 3
+        # A polygon's second corner lies among the others, and a box's size seldom does.
+        is_apart = not _could_be_pose([*values[:4], *values[2:4]], 2)
+        self._lengths.add(len(values))
+        self._readings.add("polygon" if not any(fits) else "pose" if is_apart else "either")
+        return 0
+
     def _boxes(
-        self, file: str, index: dict[int, int], size: tuple[int, int], collector: Collector
+        self,
+        file: str,
+        names: str,
+        index: dict[int, int],
+        size: tuple[int, int],
+        collector: Collector,
     ) -> list[Box]:
         boxes, (width, height) = [], size
         for n, line in read_lines(file):
@@ -251,17 +312,20 @@ class _Split:
             if key is None or key not in index:
                 raise InputError(
                     f"{where} has class {fields[0]!r}, which is not one of the {len(index)} "
-                    f"class numbers in {self.config.file}."
+                    f"class numbers in {names}."
                 )
             values = [value for value in map(number, fields[1:]) if value is not None]
             if len(values) < len(fields) - 1:
                 raise InputError(f"{where} has a coordinate that is not a finite number: {line}")
-            if len(values) == 5 and not self.config.keypoints:
+            columns, polygons, keypoints = (
+                self.config.keypoints or self._columns(values),
+                None,
+                None,
+            )
+            if columns:
+                values, keypoints = values[:4], _keypoints(values[4:], columns, width, height)
+            elif len(values) == 5:
                 collector.note(file, "extra column ignored", f"line {n} ends in {fields[-1]}")
-            polygons = keypoints = None
-            if self.config.keypoints:
-                keypoints = _keypoints(values[4:], self.config.keypoints, width, height)
-            if len(values) == 5 or self.config.keypoints:
                 values = values[:4]
             if len(values) < 4 or len(values) % 2:
                 raise InputError(f"{where} is neither `class x y width height` nor a polygon.")

@@ -1,3 +1,6 @@
+import struct
+
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -71,3 +74,20 @@ def test_broken_exif_and_trailing_bytes_are_harmless(tmp_path):
     Image.fromarray(NOISE).save(path := tmp_path / "a.jpg", exif=b"Exif\0\0nonsense")
     path.write_bytes(path.read_bytes() + b"a phone's video")
     assert (image_size(path), read_image(path).shape) == ((40, 24), (24, 40, 3))
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(("suffix", "options"), [("png", []), ("tif", []), ("tif", [259, 1])])
+def test_deep_images_are_scaled_by_the_bits_in_use(tmp_path, bits, channels, suffix, options):
+    values = (NOISE[..., :channels] * ((2**bits - 1) / 255)).round().astype(np.uint16)
+    cv2.imwrite(path := str(tmp_path / f"a.{suffix}"), values[..., ::-1], options)
+    assert (read_image(path) == NOISE[..., :channels]).all()
+
+
+def test_a_packed_12_bit_tiff_is_scaled_by_its_stated_depth(tmp_path):
+    tags = {256: 2, 257: 1, 258: 12, 259: 1, 262: 1, 273: 8, 277: 1, 278: 1, 279: 3}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    pixels = bytes.fromhex("000 333 00".replace(" ", ""))
+    (tmp_path / "a.tif").write_bytes(b"II*\0\x0c\0\0\0" + pixels + b"\x09\0" + entries + bytes(4))
+    assert read_image(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 51]
