@@ -28,7 +28,7 @@ def measure(title: str, *arguments: str | Path) -> None:
     process = subprocess.Popen([sys.executable, *arguments], stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"{title}: the command failed: {process.args}")
+        sys.exit(f"{title}: the command failed: {arguments}")
     wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
     print(f"{title}: {wall:.1f} s ({cpu:.1f} s of CPU), {usage.ru_maxrss / 1024:.0f} MB")
 

@@ -11,12 +11,11 @@ __all__ = ["names_in", "read_names"]
 
 _KEYS = "names", "class_names", "thing_classes", "classes", "categories", "labels"
 _STRUCTURED = re.compile(rf"[\[{{]|- |({'|'.join(_KEYS)}):")
-_HEADER = re.compile(
-    r"""(?i)(["']?(class|label|category)?[ _]?(id|index|name|)["']?([,;\t]|$)){2}"""
-)
+_HEADER = re.compile(r"(?i)(\W*(class|label|category)?[ _]?(id|index|name)|\W*(class|label)){2}\W*")
+_NUMBER = r""""?(?P<number>\d+)(\.0(?=[,;\t]))?"?"""
 _NUMBERED = (
-    re.compile(r"(?P<number>\d+)(?P<mark>\s*[.)](?!\d)|\s*[:,;=\t]| -|) ?(?<!\d)(?P<name>.+)"),
-    re.compile(r"(?P<name>.+?)(?P<mark>\s*[:,;=\t]| ) *(?P<number>\d+),?"),
+    re.compile(rf"{_NUMBER}(?P<mark>\s*[.)](?!\d)|\s*[:,;=\t]| -(?= )| ) *(?P<name>.+)"),
+    re.compile(rf"(?P<name>.+?)(?P<mark>\s*[:,;=\t]| ) *{_NUMBER},?"),
 )
 _COLOUR = re.compile(r":(\d+,\d+,\d+)?:[^:]*:[^:]*$")  # What follows a name in a labelmap.txt.
 
@@ -31,7 +30,7 @@ def read_names(path: str | Path) -> dict[int, str]:
         The names by their number, in its order.
     """
     rows = read_lines(path)
-    lines = [line for _, line in rows if not line.startswith("# ")]
+    lines = [line for _, line in rows if line.strip(",;") and not line.startswith("# ")]
     is_tree = Path(path).suffix.lower() in (".json", ".yaml", ".yml")
     if is_tree or (lines and _STRUCTURED.match(lines[0])):
         return names_in(read_tree(path), path)
@@ -40,6 +39,8 @@ def read_names(path: str | Path) -> dict[int, str]:
     if numbered := _numbered(lines):
         names = names_in(numbered, path)  # Lines that are counted from 1 are still classes from 0.
         return names if 0 in names else dict(enumerate(names.values()))
+    if sum(bool(re.match(rf"{_NUMBER}\s*[,;\t]", line)) for line in lines) > 1:
+        raise InputError(f"{path}: in a table, every row must be a class's number and its name.")
     if len(lines) == 1 and not _COLOUR.search(lines[0]):
         lines = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,;\t]+)""", lines[0])
     if any(re.search(r"\{$|=\s*[\[({]", line) for line in lines):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ __all__ = [
     "encode",
     "listing",
     "naming",
+    "printable_json",
     "remove_leftovers",
     "replacing",
     "write_bytes",
@@ -22,6 +24,8 @@ __all__ = [
 ]
 
 _UNFINISHED = ".ilod-unfinished-"
+# A lone escape of `encode`, or else an escape that must not be taken for the start of one.
+_NOT_UNICODE = re.compile(rb"\\udc[89a-f][0-9a-f]|(\\ud[89ab]..\\u....|\\.)")
 
 
 class _WriteError(OSError):
@@ -69,6 +73,11 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
 def encode(text: str) -> bytes:
     """Return UTF-8. A file name's bytes that are not UTF-8 become escapes that JSON reads back."""
     return text.encode(errors="backslashreplace")
+
+
+def printable_json(content: bytes) -> bytes:
+    """Return JSON that a strict parser takes: a byte of a name that is not UTF-8 becomes "?"."""
+    return _NOT_UNICODE.sub(lambda found: found[1] or b"?", content)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -15,6 +15,8 @@ from ilod.class_slots import name_slots
         "0 - cat\n1 - hot dog",
         "1)cat\n7)hot dog",
         "id,name\n0,cat\n1,hot dog",
+        '"class_id" ;"Name"\n"0";"cat"\n"1";"hot dog"\n;',
+        "0.0,cat\n1.0,hot dog",
         "cat\t0\nhot dog\t1",
         "cat 0\nhot dog 1",
         '"cat",\n"hot dog"',
@@ -55,7 +57,9 @@ def test_names_may_hold_numbers_and_commas(tmp_path, names):
     assert list(read_names(tmp_path / "names.txt").values()) == names
 
 
-@pytest.mark.parametrize("text", ["", "[[1], 2]", "item {\n id: 1\n}", "NAMES = ['a', 'b']"])
+@pytest.mark.parametrize(
+    "text", ["", "[[1], 2]", "A\n0,a\n1,b", "item {\n id: 1\n}", "NAMES = ['a', 'b']"]
+)
 def test_anything_else_is_refused_by_name(tmp_path, text):
     (tmp_path / "names.txt").write_text(text)
     with pytest.raises(InputError, match=r"names\.txt"):

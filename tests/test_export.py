@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from detectron2.layers import batched_nms
 from detectron2.layers.mask_ops import paste_masks_in_image
 from detectron2.modeling import build_model
 
-from ilod import InputError
+from ilod import InputError, export_to
 from ilod.export import FORMATS, export_model
 from ilod.export.check import agreement, made_up_picture
 from ilod.export.resize import resize_shortest_edge
@@ -210,3 +212,15 @@ def test_too_many_boxes_for_a_general_trace(tmp_path):
     cfg = random_model(tmp_path, C4 | settings)
     with pytest.raises(InputError, match="SCORE_THRESH_TEST"):
         export_model(cfg, ["a"] * 5000, "torchscript", tmp_path / "out")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_export_holds_no_path_of_the_machine(stock_model, tmp_path, format):
+    weights, config, names = stock_model[::2]
+    export_to(weights, out := tmp_path / "out", format=format, config=config, class_names=names)
+    content = out.read_bytes()
+    if format == "torchscript":
+        with zipfile.ZipFile(out) as archive:
+            content += b"".join(map(archive.read, archive.namelist()))
+    folders = tmp_path, Path(__file__).parents[1] / "ilod", Path(torch.__file__).parent
+    assert [folder for folder in folders if bytes(folder) in content] == []

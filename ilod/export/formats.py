@@ -1,9 +1,12 @@
 """Writing a `Detector` in each format, and running what was written."""
 
+import io
 import json
+import zipfile
 from collections.abc import Callable, Sequence
+from copy import copy
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,17 +31,18 @@ def _write_onnx(detector: Detector, picture: Tensor, names: Sequence[str], path:
     if "keypoints" in detector.output_names:
         raise InputError("Detectron2's keypoint decoding has no ONNX form. Use torchscript.")
     axes = {name: {0: "detections"} for name in detector.output_names}
+    content: Any = io.BytesIO()  # Writing by itself, PyTorch would not say that a disk is full.
     torch.onnx.export(
         detector,
         (picture,),
-        path,
+        content,
         input_names=["picture"],
         output_names=detector.output_names,
         dynamic_axes=axes | {"picture": {0: "height", 1: "width"}},
         opset_version=_OPSET,
         dynamo=False,  # torch.export stops at Detectron2's data-dependent shapes.
     )
-    model = onnx.load(path, format="protobuf")
+    model = onnx.load_from_string(content.getvalue())
     onnx.helper.set_model_props(model, {"class_names": json.dumps(list(names))})
     onnx.save(model, path, format="protobuf")
 
@@ -50,7 +54,9 @@ def _run_onnx(path: Path, picture: Tensor, threshold: Tensor) -> Detections:
     options.intra_op_num_threads = torch.get_num_threads()
     value = onnxruntime.OrtValue.ortvalue_from_numpy(threshold.numpy())
     options.add_initializer("score_threshold", value)
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        path.read_bytes(), options, providers=["CPUExecutionProvider"]
+    )
     names = [output.name for output in session.get_outputs()]
     values = session.run(names, {"picture": picture.numpy()})
     return dict(zip(names, map(torch.from_numpy, values), strict=True))
@@ -58,11 +64,18 @@ def _run_onnx(path: Path, picture: Tensor, threshold: Tensor) -> Detections:
 
 def _write_script(detector: Detector, picture: Tensor, names: Sequence[str], path: Path) -> None:
     traced = torch.jit.trace(detector, picture, strict=False, check_trace=False)
-    torch.jit.save(traced, path, {"class_names.json": json.dumps(list(names))})
+    content = io.BytesIO()
+    torch.jit.save(traced, content, {"class_names.json": json.dumps(list(names))})
+    # The debug records are the tracer's stack frames, with this machine's paths in them.
+    with zipfile.ZipFile(content) as source, zipfile.ZipFile(path, "w") as target:
+        for member in source.infolist():
+            if not member.filename.endswith(".debug_pkl"):
+                member.extra = b""  # PyTorch's padding, which fits only the old offsets.
+                target.writestr(copy(member), source.read(member))
 
 
 def _run_script(path: Path, picture: Tensor, threshold: Tensor) -> Detections:
-    module = torch.jit.load(path)
+    module = torch.jit.load(io.BytesIO(path.read_bytes()))
     module.score_threshold = threshold
     return module(picture)
 

@@ -8,7 +8,6 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from ...errors import InputError
@@ -24,8 +23,8 @@ Entry = dict[str, Any]
 
 _LOOKS_LIKE_COCO = re.compile(rb'"(images|annotations)"\s*:\s*\[')
 _LABELLED = re.compile(r'"annotations"\s*:\s*\[\s*\{')
-_POLYGONS = re.compile(r'"segmentation"\s*:\s*\[\s*\[[^"}]*\]')
-_BOXES = re.compile(r'"bbox"\s*:\s*\[(?![\s0.,]*\])')
+_POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[\s*\[[^"}]*\]')
+_BOXES = re.compile(rb'"bbox"\s*:\s*\[(?![\s0.,]*\])')
 _FLAGS = ("iscrowd", "ignore", "difficult")
 _OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info", "labels")
 
@@ -76,6 +75,13 @@ def _home(file: str) -> str:
 def _split_name(file: str) -> str:
     name, home = stem(file).removeprefix("instances_"), os.path.basename(_home(file))
     return home if is_split_folder(home) and role(name) is None else name
+
+
+class _Floats(dict[str, float]):
+    """Short coordinates repeat, and sharing their objects takes a quarter of the memory."""
+
+    def __missing__(self, text: str) -> float:
+        return self.setdefault(text, float(text)) if len(text) < 8 else float(text)
 
 
 @dataclass
@@ -147,14 +153,13 @@ class _File:
             collector.add(file, image_id, picture, size, boxes.pop(key))
 
     def _parse(self, masks: bool) -> Entry:
-        text = read_text(self.file, "annotations")
-        # Polygons are most of a file. They can go unparsed if every annotation has its own box.
-        if not masks:
-            lean = _POLYGONS.sub('"segmentation":1', text)
-            text = lean if len(_BOXES.findall(lean)) >= lean.count('"category_id"') else text
+        data = read_bytes(self.file, "annotations")
+        if not masks:  # Polygons are most of a file, and only a missing box needs one.
+            lean = _POLYGONS.sub(b'"segmentation":1', data)
+            data = lean if len(_BOXES.findall(lean)) >= lean.count(b'"category_id"') else data
+        text, data = read_text(self.file, data=data), b""
         try:
-            # Coordinates repeat, and sharing their objects takes a quarter of the memory.
-            document = json.loads(text, parse_float=lru_cache(2**17)(float))
+            document = json.loads(text, parse_float=_Floats().__getitem__ if masks else None)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{self.file}: malformed or truncated JSON: {error}.") from None
         return document if isinstance(document, dict) else {}

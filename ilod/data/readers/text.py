@@ -32,9 +32,9 @@ def read_bytes(path: str | Path, kind: str = "labels", head: int = -1) -> bytes:
         raise InputError(f"{path}: cannot read the file: {error.strerror}.") from None
 
 
-def read_text(path: str | Path, kind: str = "labels") -> str:
-    """A file in Unicode, or in the encoding that its XML declaration names."""
-    declared = _DECLARED.match(data := read_bytes(path, kind))
+def read_text(path: str | Path, kind: str = "labels", data: bytes | None = None) -> str:
+    """A file, or the `data` of it, in Unicode or in the encoding that its XML declaration names."""
+    declared = _DECLARED.match(data := read_bytes(path, kind) if data is None else data)
     try:
         return data.decode(declared[1].decode() if declared else json.detect_encoding(data))
     except (UnicodeError, LookupError) as error:
