@@ -62,7 +62,7 @@ class IncrementalRCNN(GeneralizedRCNN):
         self.canvases, self.precision = canvases, precision
         self.fast_kernels, self.cuda_graphs = fast_kernels, cuda_graphs
         self._runtimes: dict[bool, Runtime] = {}
-        self._detection_batch = sys.maxsize  # Lowered if the GPU runs out of memory.
+        self.detection_batch = sys.maxsize  # Lowered if the GPU runs out of memory.
         self.num_old_classes = 0  # Those of the detector that it started from.
         object.__setattr__(self, "teacher", teacher and teacher.eval().requires_grad_(False))
         if initialize is not None:
@@ -121,6 +121,11 @@ class IncrementalRCNN(GeneralizedRCNN):
         self.visualize(batched_inputs)
         return self.losses(self.collate(batched_inputs))
 
+    @property
+    def static_shapes(self) -> bool:
+        """Whether batches are padded to a few fixed shapes, as CUDA graphs and cuDNN prefer."""
+        return self.device.type == "cuda"
+
     def collate(self, inputs: list[dict]) -> Batch:
         if self.training and not all("instances" in item for item in inputs):
             raise InputError('In training, the dict of every picture needs "instances".')
@@ -131,7 +136,7 @@ class IncrementalRCNN(GeneralizedRCNN):
         layout = Layout(
             heads.num_classes,
             self.backbone.size_divisibility,
-            self.canvases[training] if self.device.type == "cuda" else None,
+            self.canvases[training] if self.static_shapes else None,
             masks=training and heads.mask_on,
             keypoints=heads.keypoint_head.num_keypoints if has_keypoints else 0,
             proposals=self.proposal_generator is None,
@@ -140,8 +145,7 @@ class IncrementalRCNN(GeneralizedRCNN):
 
     def losses(self, batch: Batch, samples: Samples | None = None) -> dict[str, Tensor]:
         """The training step's forward pass. `samples` stand in for the random draw."""
-        # Each part chooses its own floating-point type.
-        with on_device(self.device), torch.autocast(self.device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False):  # Each part chooses its own type.
             return self.method(*self.runtime().outputs(batch), samples)
 
     def inference(
@@ -162,7 +166,7 @@ class IncrementalRCNN(GeneralizedRCNN):
             batch = within_memory(lambda: self.collate(batched_inputs), self.device)
 
             def detect_next() -> list:
-                part = slice(len(results), len(results) + self._detection_batch)
+                part = slice(len(results), len(results) + self.detection_batch)
                 images = Batch(*(x[part] for x in batch))
                 return self._detect(images, batched_inputs[part], do_postprocess)
 
@@ -172,9 +176,9 @@ class IncrementalRCNN(GeneralizedRCNN):
 
     def _halve(self, count: int) -> str | None:
         """From now on, detect in half as many images at once as have just failed to fit."""
-        if (half := min(count, self._detection_batch) // 2) == 0:
+        if (half := min(count, self.detection_batch) // 2) == 0:
             return None
-        self._detection_batch = half
+        self.detection_batch = half
         return f"it detects in batches of {half}"
 
     def _detect(self, batch: Batch, batched_inputs: list[dict], do_postprocess: bool) -> list:
@@ -204,7 +208,7 @@ class IncrementalRCNN(GeneralizedRCNN):
     def visualize(self, inputs: list[dict]) -> None:
         """Every VIS_PERIOD iterations, send TensorBoard a picture of labels and proposals."""
         if self.vis_period > 0 and get_event_storage().iter % self.vis_period == 0:
-            with on_device(self.device), torch.no_grad():
+            with torch.no_grad():
                 boxes, valid = self.runtime().student(self.collate(inputs[:1])).proposals()
             proposals = Instances((0, 0), proposal_boxes=Boxes(boxes[valid]))
             self.visualize_training([inputs[0] | {"image": inputs[0]["image"].cpu()}], [proposals])

@@ -27,6 +27,7 @@ __all__ = [
     "TrainLoader",
     "build_train_loader",
     "detection_batches",
+    "image_cache_bytes",
     "registered_records",
     "xyxy",
 ]
@@ -79,15 +80,18 @@ def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
     return TrainLoader(cfg, records)
 
 
+def image_cache_bytes(cfg: CfgNode) -> float:
+    """The budget for cached images: ILOD.CACHE_GB, and a quarter of a GPU's free memory at most."""
+    device, budget = torch.device(require_device(cfg.MODEL.DEVICE)), cfg.ILOD.CACHE_GB * 2**30
+    return min(budget, torch.cuda.mem_get_info(device)[0] / 4) if device.type == "cuda" else budget
+
+
 def _store(
     cfg: CfgNode, records: Sequence[Record], largest: tuple[int, int], budget: float = 0
 ) -> PictureStore:
-    device = torch.device(require_device(cfg.MODEL.DEVICE))
-    if device.type == "cuda":
-        budget = min(budget, torch.cuda.mem_get_info(device)[0] / 4)
     return PictureStore(
         records,
-        device=device,
+        device=torch.device(cfg.MODEL.DEVICE),
         image_format=cfg.INPUT.FORMAT,
         largest=largest,
         threads=cfg.DATALOADER.NUM_WORKERS,
@@ -153,7 +157,7 @@ class TrainLoader:
         self.groups = [grouped and record["width"] > record["height"] for record in records]
         self.sides = np.atleast_1d(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
         largest = max(self.sides), cfg.INPUT.MAX_SIZE_TRAIN
-        self.store = _store(cfg, records, largest, cfg.ILOD.CACHE_GB * 2**30)
+        self.store = _store(cfg, records, largest, image_cache_bytes(cfg))
 
     def __iter__(self) -> Iterator[list[dict]]:
         stream = self.store.stream(islice(self._batches(), self.start, None))

@@ -9,6 +9,8 @@ import torch
 import torchvision
 from torch import Tensor
 
+from ..devices import on_device
+
 __all__ = ["fast_nms", "plain_nms"]
 
 
@@ -31,13 +33,18 @@ def _survivors(boxes: Tensor, groups: Tensor, threshold: float) -> Tensor:
     return torchvision.ops.batched_nms(boxes, scores, groups, threshold)
 
 
-@torch.library.custom_op("ilod::nms", mutates_args=(), device_types="cpu")
 def fast_nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
     """On a GPU, a Triton kernel that never waits for the host."""
+    with on_device(boxes.device):
+        return _nms(boxes, groups, threshold, count)
+
+
+@torch.library.custom_op("ilod::nms", mutates_args=(), device_types="cpu")
+def _nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
     return plain_nms(boxes, groups, threshold, count)
 
 
-@fast_nms.register_kernel("cuda")
+@_nms.register_kernel("cuda")
 def _(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
     from . import nms_triton
 

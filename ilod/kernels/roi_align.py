@@ -12,6 +12,7 @@ import torch
 import torchvision
 from torch import Tensor
 
+from ..devices import on_device
 from . import roi_align_cpu
 
 __all__ = ["Pooling", "fast_roi_align", "plain_roi_align", "sampling_grid"]
@@ -61,7 +62,8 @@ def fast_roi_align(
     If the backward kernel fails, `on_gradient_failure` is given the error, and the gradient comes
     from the plain form. Without that function the error is raised.
     """
-    return _FastRoIAlign.apply(boxes, levels.contiguous(), pooling, on_gradient_failure, *maps)
+    with on_device(boxes.device):
+        return _FastRoIAlign.apply(boxes, levels.contiguous(), pooling, on_gradient_failure, *maps)
 
 
 class _FastRoIAlign(torch.autograd.Function):

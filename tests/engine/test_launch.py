@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 import tiny
 from ilod.cli.train_net import main
+from ilod.engine.locks import locked
 
 ROOT = Path(__file__).resolve().parents[2]
 VALUES = {"ILOD.PROTOCOL.INCREMENTS": [3, 2], "SOLVER.MAX_ITER": 3}
@@ -122,3 +124,21 @@ def test_add_under_torchrun(tmp_path, scenes, stock_model, port):
     printed = finish(start(tmp_path, *torchrun, "--master-port", port, *add))
     assert printed.count("The model is in") == 1
     assert json.loads((tmp_path / "added/results.json").read_text())["retention"]["pictures"] == 6
+
+
+def wait_for_a_folder(rank, folder):
+    store, patience = f"file://{folder}/store", timedelta(seconds=2)
+    torch.distributed.init_process_group("gloo", store, patience, 2, rank)
+    with locked(folder, shared=True):
+        (folder / f"{rank}.entered").touch()
+
+
+def test_processes_wait_for_another_run_for_longer_than_a_collective_may_take(tmp_path):
+    holder = "import filelock, sys, time; (x := filelock.FileLock(sys.argv[1])).acquire(); print()"
+    command = [sys.executable, "-uc", f"{holder}; time.sleep(4)", tmp_path / ".shared.lock"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        start = torch.multiprocessing.start_processes
+        start(wait_for_a_folder, (tmp_path,), 2, start_method="fork")
+        assert other.poll() == 0
+    assert len(list(tmp_path.glob("*.entered"))) == 2

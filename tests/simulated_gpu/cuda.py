@@ -79,7 +79,7 @@ class Graph:
         gpu, allocator = self.gpu, self.gpu.allocators[self.stream.index]
         self.stream.capture = None
         with gpu.suspended():
-            self.tape.undo()
+            self.tape.undo(spoil=gpu.arithmetic)
         torch.default_generator.set_state(self.numbers)
         if self.invalid:
             raise torch.AcceleratorError(
@@ -99,7 +99,8 @@ class Graph:
             self.gpu.require_usable_generator(self.stream.index)
         self.gpu.replays += 1
         with self.gpu.suspended(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            self.tape.replay()
+            if self.gpu.arithmetic:
+                self.tape.replay()
 
 
 class Switch:

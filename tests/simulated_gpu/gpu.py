@@ -15,7 +15,6 @@ from .memory import Allocator
 from .modes import Launches, Placement
 
 GB = 2**30
-_CONVOLUTIONS = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
 
 
 class SimulatedGPU(contextlib.ExitStack):
@@ -25,7 +24,8 @@ class SimulatedGPU(contextlib.ExitStack):
         memory: the bytes of each device.
         overhead: the bytes of those that the allocator cannot have.
         capability: (7, 5) is a T4, and from (8, 0) on a card computes in bf16.
-        arithmetic: if False, convolutions give zeros at once, for tracing allocations.
+        arithmetic: if False, the costly operators give zeros and replays do nothing, which is
+            enough for tracing allocations.
 
     Attributes:
         kernel_time: how long a kernel runs, where launching one takes the host 1.
@@ -150,8 +150,8 @@ class SimulatedGPU(contextlib.ExitStack):
         stream, is_random = self.streams[device], torch.Tag.nondeterministic_seeded in operator.tags
 
         def run():
-            if operator in _CONVOLUTIONS and not self.arithmetic:
-                return kernels.without_arithmetic(operator, args, kwargs)
+            if not self.arithmetic and operator.name() in kernels.WITHOUT_ARITHMETIC:
+                return kernels.WITHOUT_ARITHMETIC[operator.name()](operator, *args, **kwargs)
             return operator(*args, **kwargs)
 
         if stream.capture is not None:

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 _VISION = torch.ops.torchvision
 
@@ -86,18 +87,26 @@ def offsets_from_the_host(original):
     return create
 
 
-def without_arithmetic(operator, args, kwargs):
-    """Zeros in the shape and layout of a convolution's result, for tracing allocations quickly."""
-    x, weight = args[1:3] if "backward" in operator.__name__ else args[:2]
-    shapes = [y.to("meta") if isinstance(y, torch.Tensor) else y for y in args]
-    is_nhwc = not (x.is_contiguous() and weight.is_contiguous())
-    layout = torch.channels_last if is_nhwc else torch.contiguous_format
+def _zeros(operator, *args, **kwargs):
+    """Zeros in the shape and layout of an operator's results."""
+    is_nhwc = any(isinstance(x, torch.Tensor) and not x.is_contiguous() for x in args)
 
     def zeros(y):
-        own = layout if y.dim() == 4 else torch.contiguous_format
-        return torch.empty(y.shape, dtype=y.dtype, memory_format=own).zero_()
+        layout = torch.channels_last if is_nhwc and y.dim() == 4 else torch.contiguous_format
+        return torch.empty(y.shape, dtype=y.dtype, memory_format=layout).zero_()
 
-    result = operator(*shapes, **kwargs)
-    if isinstance(result, torch.Tensor):
-        return zeros(result)
-    return tuple(None if y is None else zeros(y) for y in result)
+    shapes = tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
+    return tree_map_only(torch.Tensor, zeros, operator(*shapes, **kwargs))
+
+
+WITHOUT_ARITHMETIC = {
+    "aten::convolution": _zeros,
+    "aten::convolution_backward": _zeros,
+    "aten::addmm": _zeros,
+    "aten::mm": _zeros,
+    "ilod::roi_align": lambda _, cells, grid, levels, side, step: cells[0].new_zeros(
+        levels.numel(), side, side, cells[0].shape[-1]
+    ),
+    "ilod::roi_align_backward": lambda _, grad, *rest: grad.new_zeros(rest[3]),
+    "ilod::nms": lambda _, boxes, groups, threshold, count: groups.new_zeros(len(boxes), count),
+}

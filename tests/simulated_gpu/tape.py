@@ -64,13 +64,13 @@ class Tape:
         storage = tensor.untyped_storage()
         return self.addresses.setdefault(storage, Address(storage))
 
-    def undo(self):
+    def undo(self, spoil):
         """Take back what the capture wrote, and spoil its results, as no kernel has really run."""
         for address, before in self.overwritten.items():
             if (storage := address.storage()) is not None:
                 storage.copy_(before)
         self.overwritten.clear()
-        for address in self.allocated:
+        for address in self.allocated if spoil else ():
             if (storage := address.storage()) is not None:
                 storage.fill_(255)
 
