@@ -26,6 +26,9 @@ _LAZY = "is a LazyConfig, which ilod cannot read. Use a YAML config with MODEL k
 class _Loader(yaml.SafeLoader):
     """Also reads what `yaml.dump` and `print(cfg)` write, and never builds an object."""
 
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        return {str(key): x for key, x in super().construct_mapping(node, deep).items()}
+
     def python(self, tag: str, node: Any) -> Any:
         if tag == "tuple":
             return self.construct_sequence(node, deep=True)

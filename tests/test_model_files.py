@@ -106,7 +106,7 @@ def test_keys_that_nothing_uses_may_hold_anything(stock_model, tmp_path):
     tree["INPUT"] |= {"MIN_SIZE_TRAIN": 1000, "MIN_SIZE_TEST": (expected.INPUT.MIN_SIZE_TEST,)}
     tree["SOLVER"] |= {"MAX_ITER": 12.5, "BASE_LR": np.float64(0.1)}
     tree["TEST"]["DETECTIONS_PER_IMAGE"] *= 1.0
-    stock_model[2].write_text(yaml.dump(tree | {"OUTPUT_DIR": tmp_path, "MINE": {"A": {1}}}))
+    stock_model[2].write_text(yaml.dump(tree | {"OUTPUT_DIR": tmp_path, "MINE": {0: {1}}}))
     found = find_model(*stock_model[::2]).cfg
     assert (found.MODEL, found.TEST) == (expected.MODEL, expected.TEST)
     assert found.INPUT.MIN_SIZE_TEST == expected.INPUT.MIN_SIZE_TEST

@@ -106,3 +106,10 @@ def test_a_model_folder_inside_the_data_can_be_run_again(ilod_command, stock_mod
     assert "already in model" in ilod_command(*command).err
     (yolo / "model/ilod.json").unlink()  # As if it were unfinished.
     assert len(load_dataset(".").records) == 4
+
+
+def test_a_drawing_is_not_taken_for_an_annotated_image(ilod_command, stock_model, scenes, tmp_path):
+    shutil.copytree(scenes / "Annotations", tmp_path / "data/labels")
+    photos = shutil.copytree(scenes / "JPEGImages", tmp_path / "data/photos")
+    ilod_command("predict", *stock_model, photos, "--out", tmp_path / "data/drawn")
+    assert {Path(x["file_name"]).parent for x in load_dataset(photos.parent).records} == {photos}

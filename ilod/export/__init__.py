@@ -18,7 +18,14 @@ __all__ = ["FORMATS", "export_model"]
 
 
 def export_model(cfg: CfgNode, class_names: Sequence[str], format: str, out: Path) -> None:
-    """Write the detector of `cfg` and its MODEL.WEIGHTS, if the file then detects as it does."""
+    """Write a detector as one file, if that file then detects as the detector does.
+
+    Args:
+        cfg: the detector's config, with its MODEL.WEIGHTS.
+        class_names: a name for each of its classes.
+        format: a key of `FORMATS`.
+        out: the file to write. Only an earlier export is replaced.
+    """
     if format not in FORMATS:
         raise InputError(f"There is no export format {format!r}. Use {' or '.join(FORMATS)}.")
     if missing := " ".join(name for name in FORMATS[format].packages if find_spec(name) is None):

@@ -8,6 +8,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from ...errors import InputError
@@ -23,7 +24,7 @@ Entry = dict[str, Any]
 
 _LOOKS_LIKE_COCO = re.compile(rb'"(images|annotations)"\s*:\s*\[')
 _LABELLED = re.compile(r'"annotations"\s*:\s*\[\s*\{')
-_POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[\s*\[[^"}]*\]')
+_POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[\s*\[\s*[-\d][^"}]*\]')
 _BOXES = re.compile(rb'"bbox"\s*:\s*\[(?![\s0.,]*\])')
 _FLAGS = ("iscrowd", "ignore", "difficult")
 _OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info", "labels")
@@ -129,8 +130,8 @@ class _File:
             area = number(entry.get("area"))
             area = area if area is not None and area > 0 else None
             extra = entry["attributes"] if isinstance(entry.get("attributes"), dict) else entry
-            # The box of a mask is already upright.
-            rotation = number(extra["rotation"]) if "rotation" in extra and not mask else None
+            is_turned = "rotation" in extra and mask in shapes.NO_MASK  # A mask's box is upright.
+            rotation = number(extra["rotation"]) if is_turned else None
             rest = area, mask, _pixel_centres(entry.get("keypoints")), rotation
             boxes[image].append(
                 Box(label, index[category], corners, difficult, crowd | ignore, *rest)
@@ -228,8 +229,10 @@ class _File:
         # For annotations/train/x.json, whose pictures are in images/train/.
         mirrored = folders.counterparts(beside, LABEL_FOLDERS, PICTURE_FOLDERS)
         places = list(dict.fromkeys([*own, *tops, beside, *mirrored]))
-        if names and not any(folders.locate(places, name)[0] for name in names[:10]):
-            return [*places, *folders.holding(home, re.split(r"[/\\]", names[0])[-1], split)]
+        if not any(folders.locate(places, name)[0] for name in names[:10]):
+            missing = (name for name in names if not folders.locate(places, name)[0])
+            for more in takewhile(bool, (folders.holding(home, name, split) for name in missing)):
+                places += more
         return places
 
 

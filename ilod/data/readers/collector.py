@@ -137,7 +137,7 @@ class Collector:
     def _shapes(self, file: str, box: Box, width: int, height: int) -> dict[str, Any]:
         """The mask and the keypoints, where they are usable. The box is kept either way."""
         found: dict[str, Any] = {}
-        if self.masks and box.segmentation not in (None, [], [[]], {}):
+        if self.masks and box.segmentation not in shapes.NO_MASK:
             try:
                 found["segmentation"] = shapes.segmentation(box.segmentation, width, height)
             except ValueError as error:

@@ -79,13 +79,11 @@ class Folders:
         return without_drawings(list(self.walk(folder, suffixes)), self.below(folder))
 
     def holding(self, root: str, name: str, split: str) -> list[str]:
-        """The one folder of any name that has a file, if it is not another split's."""
-        found = [
-            folder
-            for folder in self.below(root, 3)
-            if self.find(folder, name) and role(folder[len(root) :]) in (None, role(split))
-        ]
-        return found if len(found) == 1 else []
+        """The one folder of any name that has an image, if it is not another split's."""
+        homes = [x for x in self.below(root, 3) if role(x[len(root) :]) in (None, role(split))]
+        found = {path: home for home in reversed(homes) if (path := self.locate([home], name)[0])}
+        originals = without_drawings(list(found), homes)
+        return [found[originals[0]]] if len(originals) == 1 else []
 
     def with_stem(self, folder: str, name: str, suffixes: Sequence[str]) -> list[str]:
         """The files that are `name` plus a suffix; those spelled exactly so, if there are any."""

@@ -5,9 +5,10 @@ from typing import Any
 
 from pycocotools import mask as rle_tools
 
-__all__ = ["Segmentation", "extent", "keypoints", "segmentation"]
+__all__ = ["NO_MASK", "Segmentation", "extent", "keypoints", "segmentation"]
 
 Segmentation = list[list[float]] | dict[str, Any]
+NO_MASK: tuple[Any, ...] = None, [], [[]], {}
 
 
 def segmentation(value: Any, width: int, height: int) -> Segmentation:

@@ -239,7 +239,7 @@ class _Split:
         above = [str(x) for x in Path(folder).parents if x.is_relative_to(config.bases[0])]
         homes = [home for home in (folder, *above) if home != root or not config.is_stated]
         file = _name_list(homes, config.folders) or config.file
-        names = config.names if file == config.file else _read_names(file)
+        names = _read_names(file) if file != config.file and read_lines(file) else config.names
         if config.is_stated and names != config.names:  # It may rename classes, but not renumber.
             keys = {class_key(name): key for key, name in config.names.items()}
             if any(keys.get(class_key(name), key) != key for key, name in names.items()):

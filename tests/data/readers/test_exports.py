@@ -29,6 +29,7 @@ def coco(file="a.jpg", **entry):
         ("train/data/a.jpg", {"train/labels/a.xml": xml()}),
         ("photos/a.jpg", {"boxes/a.xml": xml()}),
         ("photos/a.jpg", {"annotations.json": coco()}),
+        ("photos/day/a.jpg", {"annotations.json": coco("day/a.jpg")}),
         ("images/default/a.jpg", {"annotations/instances_default.json": coco()}),
         ("images/a b.jpg", {"result.json": coco("/data/local-files/?d=x%2Fa%20b.jpg")}),
         ("images/a.jpg", {"result.json": coco("https://host/bucket/a.jpg?Expires=1/2")}),
