@@ -22,6 +22,7 @@ setup(
     install_requires=[
         "filelock>=3.13,<5",
         "huggingface_hub>=0.30,<3",
+        "imagehash>=4.3,<5",
         "jinja2>=3.1,<4",
         "matplotlib>=3.8,<4",
         "numpy>=1.26,<3",
@@ -31,6 +32,7 @@ setup(
         "pyyaml>=6,<7",
         "rich>=13,<16",
         "safetensors>=0.4,<1",
+        "scipy>=1.11,<2",
     ],
     extras_require={
         "export": EXPORT,

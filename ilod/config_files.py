@@ -15,6 +15,7 @@ from .config import add_ilod_config
 from .config_yaml import SHIPPED, read_yaml
 from .devices import default_device
 from .errors import InputError
+from .honoured import require_honoured
 from .settings import flatten, lookup
 
 __all__ = [
@@ -47,7 +48,7 @@ def load_config(file: str | Path, pairs: Sequence[Any] = ()) -> CfgNode:
     name = f"{path.absolute().parent.name}/{path.stem}"
     cfg.OUTPUT_DIR = f"output/{name}/seed{{seed}}/{{method}}"
     merge(cfg, flatten(tree), str(path))
-    override(cfg, pairs)
+    override(cfg, pairs, "run")
 
     _follow_command_line(cfg, set(given))
     return cfg
@@ -68,9 +69,17 @@ def _follow_command_line(cfg: CfgNode, given: set[str]) -> None:
             cfg.ILOD[section].EPOCHS = 0.0
 
 
-def override(cfg: CfgNode, pairs: Sequence[Any]) -> None:
-    """Apply KEY VALUE pairs from a command line."""
+def override(cfg: CfgNode, pairs: Sequence[Any], command: str | None = None) -> None:
+    """Apply KEY VALUE pairs from a command line.
+
+    Args:
+        cfg: the config to change.
+        pairs: keys and values in turn.
+        command: if given, a key that this command would not honour is refused.
+    """
     merge(cfg, _as_dict(pairs), "The command line")
+    if command:
+        require_honoured(command, pairs[::2], cfg)
 
 
 def _as_dict(pairs: Sequence[Any]) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from .paths import text_without_paths
+
 __all__ = ["Meter", "logging_to", "say", "setup_logging", "track"]
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -37,11 +39,17 @@ def setup_logging(quiet: bool = False) -> None:
         logger.propagate = False
 
 
+class _WithoutPaths(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return text_without_paths(super().format(record))
+
+
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
+    """Copy the log to a file while the block runs, with no absolute path in it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s"))
+    handler.setFormatter(_WithoutPaths("[%(asctime)s] %(name)s %(levelname)s: %(message)s"))
     loggers = [] if console.quiet else list(map(logging.getLogger, _LOGGERS))
     for logger in loggers:
         logger.addHandler(handler)
@@ -58,9 +66,11 @@ class Meter:
     """Progress and time left: a bar on a terminal, and an occasional line anywhere else."""
 
     SECONDS_BETWEEN_LINES = 20
+    BRIEF_SECONDS = 3
 
-    def __init__(self, title: str, total: int, done: int = 0) -> None:
-        self.title, self.total, self.first = title, total, done
+    def __init__(self, title: str, total: int, done: int = 0, brief: bool = False) -> None:
+        """Work that is usually `brief` leaves no line behind, unless it takes long."""
+        self.title, self.total, self.first, self.brief = title, total, done, brief
         self.began = self.shown = time.monotonic()
         columns = TextColumn("{task.fields[title]}", markup=False), BarColumn(24)
         status = TextColumn("{task.description}", markup=False)
@@ -75,7 +85,9 @@ class Meter:
         status = f"{done}/{self.total}, {_clock(left)} left{note}"
         self.bar.update(self.task, completed=done, description=status)
         if done == self.total:
-            say(f"{self.title}: done in {_clock(now - self.began)}{note}")
+            self.close()
+            if not self.brief or now - self.began > self.BRIEF_SECONDS:
+                say(f"{self.title}: done in {_clock(now - self.began)}{note}")
         elif not console.is_terminal and now - self.shown > self.SECONDS_BETWEEN_LINES:
             say(f"{self.title}: {status}")
             self.shown = now
@@ -92,14 +104,14 @@ def _clock(seconds: float) -> str:
 class track:
     """Wraps something that has a length, and shows the progress of iterating over it."""
 
-    def __init__(self, items: Any, title: str) -> None:
-        self.items, self.title = items, title
+    def __init__(self, items: Any, title: str, brief: bool = False) -> None:
+        self.items, self.title, self.brief = items, title, brief
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __iter__(self) -> Iterator:
-        meter = Meter(self.title, len(self))
+        meter = Meter(self.title, len(self), brief=self.brief)
         try:
             for done, item in enumerate(self.items, 1):
                 yield item

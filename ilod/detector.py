@@ -1,5 +1,6 @@
 """A trained model, ready to detect."""
 
+import gc
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from detectron2.evaluation import inference_on_dataset
 from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 
-from .config_files import override
+from .config_files import import_user_code, override
 from .console import track
 from .data.edgeboxes import EdgeBoxes
 from .data.loaders import DetectionLoader, detection_batches, registered_records
@@ -23,15 +24,26 @@ from .devices import default_device, to_device
 from .evaluation.coco import build_evaluator
 from .evaluation.results import as_row, conditions
 from .evaluation.rows import Found
+from .honoured import MEASURING_THRESHOLD
 from .model_files import find_model
 from .rcnn import IncrementalRCNN, build_incremental
 from .settings import changed
 
-__all__ = ["Detector"]
+__all__ = ["Detector", "for_measuring"]
+
+
+def for_measuring(cfg: CfgNode) -> CfgNode:
+    """Return a config whose score threshold is low enough for AP and retention."""
+    threshold = min(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, MEASURING_THRESHOLD)
+    return changed(cfg, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": threshold})
 
 
 class Detector:
-    """The model of a config's MODEL.WEIGHTS, which is loaded when it is first used."""
+    """The model of a config's MODEL.WEIGHTS, which is loaded when it is first used.
+
+    Calling it follows the config's score threshold. `find` and `evaluate` measure, so they use a
+    low one whatever the config says.
+    """
 
     def __init__(self, cfg: CfgNode, class_names: Sequence[str]) -> None:
         self.class_names = list(class_names)
@@ -45,16 +57,38 @@ class Detector:
         config: str | Path | None = None,
         class_names: str | Path | Sequence[str] | None = None,
         settings: Sequence[Any] = (),
+        command: str = "predict",
     ) -> "Detector":
-        """Open a model as the commands do, on a GPU if there is one. `settings` are KEY, VALUE."""
+        """Open a model as the commands do, on a GPU if there is one.
+
+        Args:
+            model: a model folder, a checkpoint or a model-zoo name.
+            config: a checkpoint's config file or model-zoo name.
+            class_names: a checkpoint's, as a list or a file.
+            settings: config keys and values in turn.
+            command: a key that this command would not honour is refused.
+        """
+        import_user_code(settings)
         files = find_model(model, config, class_names)
         cfg = changed(files.cfg, {"MODEL.DEVICE": default_device()})
-        override(cfg, settings)
+        override(cfg, settings, command)
         return cls(cfg, files.class_names)
 
     @cached_property
     def model(self) -> IncrementalRCNN:
         return build_incremental(self.cfg).eval()
+
+    @cached_property
+    def _measuring_model(self) -> IncrementalRCNN:
+        cfg = for_measuring(self.cfg)
+        return self.model if cfg == self.cfg else build_incremental(cfg).eval()
+
+    def release(self) -> None:
+        """Free the model's memory. It is loaded again if it is needed."""
+        for name in "model", "_measuring_model":
+            vars(self).pop(name, None)
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def __call__(self, pictures: Sequence[np.ndarray]) -> list[Instances]:
         """Detect in (H, W, 3) uint8 RGB pictures. Boxes are in each picture's own pixels."""
@@ -94,7 +128,7 @@ class Detector:
         found = [
             Found.of(item["image_id"], result["instances"])
             for batch in track(DetectionLoader(self.cfg, numbered), title)
-            for item, result in zip(batch, self.model(batch), strict=True)
+            for item, result in zip(batch, self._measuring_model(batch), strict=True)
         ]
         return Found.join(part for own in comm.all_gather(found) for part in own)
 
@@ -104,6 +138,9 @@ class Detector:
             dataset = self._proposals(registered_records([dataset])).register(dataset)
         batches = track(DetectionLoader(self.cfg, registered_records([dataset])), title)
         evaluator = build_evaluator(dataset)
-        results = inference_on_dataset(self.model, batches, evaluator)
-        own = (conditions(dataset) | as_row(results), evaluator.found) if results else None
+        results = inference_on_dataset(self._measuring_model, batches, evaluator)
+        own = None
+        if results:
+            row = conditions(dataset) | as_row(results) | {"evidence": evaluator.evidence}
+            own = row, evaluator.found
         return comm.all_gather(own)[0]

@@ -5,8 +5,9 @@ a folder that has it is complete.
 """
 
 import json
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ from detectron2.config import CfgNode
 from .config_yaml import read_yaml
 from .data import class_key
 from .data.readers.text import read_bytes
+from .data.seen import Seen
 from .errors import InputError
 from .files import write_json, write_text
+from .formats import FORMAT_VERSION
+from .paths import portable
 from .settings import changed, differences, flatten, lookup
 
-__all__ = ["ModelFolder", "history", "require_compatible"]
+__all__ = ["ModelFolder", "history", "require_compatible", "seen_by"]
 
-FORMAT_VERSION = 1
+_SEEN = "seen.json"
 
 # Weights load cleanly under other values of these, and then mean something else.
 _MEANING = (
@@ -76,6 +80,34 @@ class ModelFolder:
         return self.path / "split.json"
 
     @property
+    def seen(self) -> Seen:
+        """The images that any of its steps was trained on."""
+        if self._read()["format_version"] == 1:
+            return self._seen_in_version_1()
+        path = self.path / _SEEN
+        try:
+            seen = Seen(**json.loads(read_bytes(path))) if path.exists() else Seen()
+            bytes.fromhex("".join(seen.hashes.values()))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} cannot be read: {error}") from error
+        return seen
+
+    def _seen_in_version_1(self) -> Seen:
+        """It has the paths of its last step's images, and that of the model it started from."""
+        try:
+            files = json.loads(read_bytes(self.split))["train"] if self.split.is_file() else []
+            seen = Seen.of(files)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.split} cannot be read: {error}") from error
+        training = self.path / "training.yaml"
+        start = Path(lookup(read_yaml(training), "MODEL.WEIGHTS", "") if training.is_file() else "")
+        for weights in start, self.path.parent / start.parent.name / start.name:
+            earlier = self.of(str(weights))
+            if earlier and self.steps and earlier.steps == self.steps[:-1]:
+                return seen | earlier.seen
+        return seen
+
+    @property
     def finished(self) -> bool:
         return self.manifest.is_file()
 
@@ -93,22 +125,36 @@ class ModelFolder:
             content = json.loads(read_bytes(self.manifest))
             if content["format_version"] > FORMAT_VERSION:
                 raise ValueError("a newer ilod wrote it; upgrade ilod")
-            return {key: list(content[key]) for key in ("class_names", "steps")}
+            return content | {key: list(content[key]) for key in ("class_names", "steps")}
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"{self.manifest} cannot be read: {error}") from error
 
-    def describe(self, cfg: CfgNode, class_names: Sequence[str], steps: list[dict]) -> None:
-        """Complete a folder that already holds its weights."""
+    def describe(
+        self, cfg: CfgNode, class_names: Sequence[str], steps: list[dict], seen: Seen
+    ) -> None:
+        """Complete a folder that already holds its weights.
+
+        Args:
+            cfg: the config to deploy the model with. Its MODEL.WEIGHTS is saved relative to the
+                working directory if the folder is under that, or else to the folder's parent.
+            class_names: in index order.
+            steps: the model's history.
+            seen: the images that any of those steps was trained on.
+        """
+        weights = Path(os.path.abspath(self.weights))
+        if weights.is_relative_to(Path.cwd()):
+            weights = weights.relative_to(Path.cwd())
         stock = changed(
             cfg,
             {
                 "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
                 "MODEL.ROI_HEADS.NUM_CLASSES": len(class_names),
-                "MODEL.WEIGHTS": str(self.weights.absolute()),
+                "MODEL.WEIGHTS": str(weights),
             },
         )
         del stock["ILOD"]
-        write_text(self.config, stock.dump())
+        write_text(self.config, portable(stock).dump())
+        write_json(self.path / _SEEN, asdict(seen))
         content = {"format_version": FORMAT_VERSION, "class_names": class_names, "steps": steps}
         write_json(self.manifest, content)
 
@@ -118,6 +164,11 @@ def history(weights: str, class_names: Sequence[str]) -> list[dict[str, Any]]:
     if folder := ModelFolder.of(weights):
         return folder.steps
     return [{"method": "given", "new_classes": list(class_names)}] if class_names else []
+
+
+def seen_by(weights: str) -> Seen:
+    """Return the images that some weights were trained on. Only a model folder knows any."""
+    return folder.seen if (folder := ModelFolder.of(weights)) else Seen()
 
 
 def require_compatible(weights: str, cfg: CfgNode, class_names: Sequence[str] | None) -> None:

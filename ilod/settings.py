@@ -1,10 +1,11 @@
 """Reading, changing and comparing config trees by dotted keys."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
-__all__ = ["changed", "differences", "flatten", "lookup"]
+__all__ = ["changed", "differences", "flatten", "lookup", "matches"]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -23,6 +24,11 @@ def lookup(tree: Mapping[str, Any], key: str, default: Any = None) -> Any:
     for parent in parents:
         tree = tree.get(parent, {})
     return tree.get(leaf, default)
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    """Return whether a dotted key matches any of some shell patterns, such as "INPUT.*_TEST"."""
+    return any(fnmatchcase(key, x) if "*" in x else key == x for x in patterns)
 
 
 def changed(cfg: Any, values: Mapping[str, Any]) -> Any:

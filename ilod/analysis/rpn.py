@@ -48,9 +48,9 @@ def analyze(
     """
     models = {}
     if before:
-        models["before"] = Detector.open(before, config, class_names, settings)
+        models["before"] = Detector.open(before, config, class_names, settings, "analyze")
     if after:
-        models["after"] = Detector.open(after, settings=settings)
+        models["after"] = Detector.open(after, settings=settings, command="analyze")
     cfg = next(iter(models.values())).cfg if models else load_config(config or PAPER, settings)
     dataset = load_training_labels(data, split)
     old, new = _classes(dataset, models, old, new)

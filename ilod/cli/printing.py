@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ..analysis.published import ANCHORS, UNLABELLED
-from ..report.terminal import ap_unit, print_errors, print_results, print_table
+from ..report.terminal import (
+    INTERVALS,
+    ap_unit,
+    print_errors,
+    print_results,
+    print_table,
+    supported,
+)
 
 __all__ = [
     "print_analysis",
@@ -131,14 +138,26 @@ def print_comparison(results: dict[str, Any]) -> None:
 
 
 def print_evaluation(results: dict[str, Any]) -> None:
-    keys = "AP50", "AP50_all_point", "AP75", "AP"
-    rows = [*results["per_class"].items(), ("mean", results)]
+    titles = {
+        "AP50": "AP50",
+        "AP50_all_point": "AP50, all-point",
+        "AP75": "AP75",
+        "AP": "AP50 to 95",
+    }
+    keys, evidence = [key for key in titles if key in results], results["evidence"]
+    rows = [
+        [name, own["objects"], *(supported(results, key, name) for key in keys)]
+        for name, own in evidence["per_class"].items()
+    ]
+    rows.append(["mean", evidence["all"]["objects"], *(supported(results, key) for key in keys)])
     print_table(
-        f"AP in %, on {results['images']} pictures"
-        + (f" of {results['split']}" if results["split"] else ""),
-        ["class", "AP50", "AP50, all-point", "AP75", "AP50 to 95"],
-        ([name, *map(row.get, keys)] for name, row in rows),
+        f"AP ({ap_unit([results.get('ap_rule', 'voc')])}), on {results['images']} images"
+        + (f" of {results['split']}" if results["split"] else "")
+        + ("" if results["held_out"] else " that the model was TRAINED ON: not its accuracy"),
+        ["class", "objects", *map(titles.__getitem__, keys)],
+        rows,
     )
+    print(INTERVALS)
     print_errors({"": results})
     if results.get("mask_AP50") is not None:
         print(f"\nMasks: AP50 {results['mask_AP50']:.1f}, AP50 to 95 {results['mask_AP']:.1f}")
@@ -159,14 +178,19 @@ def print_outcome(results: dict[str, Any]) -> None:
     if results["steps"]:
         print_results([results])
     else:
-        print("There were too few pictures to hold any out, so there is no AP.")
+        print("There were too few objects to hold any out, so there is no AP.")
     if retention := results.get("retention"):
         seen = [(name, x) for name, x in retention["per_class"].items() if x["detections"]]
+        keys = "retention", "detections", "taken_over", "added"
+        images = "images kept out of this training" if retention["held_out"] else "TRAINING images"
         print_table(
-            f"Old detections that the new model keeps, in {retention['pictures']} unseen pictures",
-            ["class", "kept, %", "of detections"],
-            ([name, x["retention"], x["detections"]] for name, x in [*seen, ("all", retention)]),
+            f"Retention, in {retention['pictures']} {images}",
+            ["class", "retention, %", "old detections", "taken over", "added"],
+            ([name, *map(x.get, keys)] for name, x in [*seen, ("all", retention)]),
         )
+        print("Retention is kept / (old + added). Added: new detections in old-only images.")
+        if not retention["held_out"]:
+            print("It may be lower elsewhere. Pass --check with other images of the old classes.")
         if "mask_iou" in retention:
             print(
                 f"\nTheir masks have a mean IoU of {retention['mask_iou']:.3f} with the old ones."
@@ -174,7 +198,7 @@ def print_outcome(results: dict[str, Any]) -> None:
         if retention["unseen"]:
             text = (
                 f"Nothing vouches for {', '.join(retention['unseen'])}: the old model finds none "
-                "in these pictures. Pass --check with pictures that show them."
+                "in these images. Pass --check with images that show them."
             )
             print("\n" + textwrap.fill(text, 100))
     folder = Path(results["file"]).parent

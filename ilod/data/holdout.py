@@ -2,73 +2,81 @@
 
 import hashlib
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from ..errors import InputError
+from .identity import duplicate_groups, source_picture
+from .protocol import is_ordinary
 from .readers.dataset import Record
 
 __all__ = ["hold_out", "source_picture"]
 
-# Roboflow exports a.png as a_png.rf.<hash>.jpg, and turns the dots to dashes if that is uploaded.
-_COPY = re.compile(
-    r"(.+?)(?:_(jpe?g|png|bmp|webp|tiff?))?(?:\.rf\.\w|-rf-[0-9a-f]{32})", re.IGNORECASE
-)
 _BACKGROUND = -1
 _ATTEMPTS = 20
 
 
-def source_picture(file_name: str) -> str:
-    """The same key for a picture and all of Roboflow's augmented copies of it in its folder."""
-    folder, name = os.path.split(file_name)
-    if match := _COPY.match(name):
-        return os.path.join(folder, ".".join(filter(None, match.groups())))
-    return file_name
-
-
 def hold_out(
-    records: Sequence[Record], share: float, seed: int
+    records: Sequence[Record], share: float, seed: int, keep: Sequence[Record] = ()
 ) -> tuple[list[Record], list[Record]]:
-    """Split `records` into (train, val), each sorted by file name.
+    """Split a dataset into a training and a validation side.
 
-    About `share` of each class's pictures, and of the background pictures, go to val. A class
-    never loses its last training picture. One with two pictures or more is on both sides, unless
-    other rare classes in the same pictures forbid it. Copies of a picture count once and stay
-    together; difficult and crowd boxes do not count, since they are neither taught nor scored.
+    About `share` of each class's images, and of the background images, go to validation. A class
+    never loses its last training image. One with two images or more is on both sides, unless other
+    rare classes in the same images forbid it. Near-duplicates count once and stay together.
+    Difficult and crowd boxes do not count, since they are neither taught nor scored.
+
+    Args:
+        records: dataset dicts.
+        share: between 0 and 1.
+        seed: decides the draw, together with the files' base names.
+        keep: records that must stay on the training side, as must their near-duplicates.
+
+    Returns:
+        The training and the validation records, each sorted by file name.
     """
     if not 0 < share < 1:
         raise InputError(f"The share to hold out must be between 0 and 1, not {share}.")
+    records = sorted(records, key=lambda r: (r["file_name"], str(r.get("image_id"))))
+    names: dict[int, str] = {}  # A group goes by the name of its first image.
+    groups = [
+        names.setdefault(group, source_picture(record["file_name"]))
+        for group, record in zip(duplicate_groups(records), records, strict=True)
+    ]
+    kept, pinned = {record["file_name"] for record in keep}, set()
     classes: dict[str, set[int]] = defaultdict(set)
-    for record in records:
-        classes[source_picture(record["file_name"])].update(
-            annotation["category_id"]
-            for annotation in record["annotations"]
-            if not (annotation.get("difficult") or annotation.get("iscrowd"))
-        )
+    for group, record in zip(groups, records, strict=True):
+        classes[group].update(x["category_id"] for x in record["annotations"] if is_ordinary(x))
+        if record["file_name"] in kept:
+            pinned.add(group)
+    large = {group for group, size in Counter(groups).items() if size > 2 * share * len(records)}
+    draw = partial(_Draw, classes, pinned, large)
 
     # Putting every class on both sides is set splitting, which has no fast exact method.
-    best = _Draw(classes, f"{seed}")
+    best = draw(f"{seed}")
     for attempt in range(1, _ATTEMPTS):
         if best.unserved:
-            best = min(best, _Draw(classes, f"{seed}/{attempt}"), key=lambda draw: draw.unserved)
+            best = min(best, draw(f"{seed}/{attempt}"), key=lambda one: one.unserved)
     best.fill(share)
 
     train: list[Record] = []
     val: list[Record] = []
-    for record in sorted(records, key=lambda r: (r["file_name"], str(r.get("image_id")))):
-        (val if source_picture(record["file_name"]) in best.val else train).append(record)
+    for group, record in zip(groups, records, strict=True):
+        (val if group in best.val else train).append(record)
     return train, val
 
 
 class _Draw:
     """One seeded choice of validation pictures, which starts with one for each class."""
 
-    def __init__(self, classes: dict[str, set[int]], seed: str) -> None:
-        def rank(picture: str) -> tuple[bytes, str]:
+    def __init__(
+        self, classes: dict[str, set[int]], pinned: set[str], large: set[str], seed: str
+    ) -> None:
+        def rank(picture: str) -> tuple[bool, bytes, str]:
             # Only the base name counts, so moving the data set keeps the split.
             name = os.fsencode(f"{seed}:{os.path.basename(picture)}")
-            return hashlib.sha256(name).digest(), picture
+            return picture in large, hashlib.sha256(name).digest(), picture
 
         self.classes = {key: classes[key] or {_BACKGROUND} for key in sorted(classes, key=rank)}
         self.pictures: dict[int, list[str]] = defaultdict(list)
@@ -76,9 +84,9 @@ class _Draw:
             for category in present:
                 self.pictures[category].append(picture)
         self.val: set[str] = set()
-        self.pinned: set[str] = set()  # Each is the last training picture of some class.
+        self.pinned = set(pinned)  # Each is to be kept, or is the last training image of a class.
         self.held: Counter[int] = Counter()
-        self.free = {category: len(pictures) for category, pictures in self.pictures.items()}
+        self.free = {category: len(set(own) - pinned) for category, own in self.pictures.items()}
         for category in self.pictures:
             self._pin_last(category)
 

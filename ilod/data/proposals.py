@@ -17,7 +17,7 @@ from ..console import track
 from ..errors import InputError
 from .catalog import put
 from .edgeboxes import EdgeBoxes, Proposals
-from .fingerprint import fingerprint
+from .identity import content_hashes
 from .proposal_files import read_proposals, write_proposals
 from .readers.dataset import Record
 from .readers.images import read_image
@@ -82,9 +82,8 @@ class ProposalSource:
                 "so their proposals cannot be told apart."
             )
         key = hashlib.sha256(f"{_VERSION} {self} {settings.COUNT}".encode())
-        for record in records:
-            head, length = fingerprint(record["file_name"])
-            key.update(f"{_id(record)} {length}".encode() + head)
+        for record, content in zip(records, content_hashes(records), strict=True):
+            key.update(f"{_id(record)} {content}".encode())
         path = Path(settings.CACHE_DIR).expanduser() / f"edgeboxes_{key.hexdigest()[:16]}.pkl"
         if not path.is_file():
             shares = comm.gather(self._compute(records[comm.get_rank() :: comm.get_world_size()]))

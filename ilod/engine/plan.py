@@ -12,6 +12,7 @@ from ..data.loaders import registered_records
 from ..data.proposals import ProposalSource
 from ..data.protocol import Protocol, ProtocolStep, is_ordinary
 from ..data.readers.dataset import Record
+from ..data_settings import caps_for
 from ..errors import InputError
 from ..methods import get_method
 from ..modeling.support import require_supported
@@ -19,7 +20,14 @@ from ..settings import changed
 from .solver import for_increment
 from .stage import Stage
 
-__all__ = ["FAST_RCNN", "output_folder", "plan", "require_labels"]
+__all__ = [
+    "FAST_RCNN",
+    "output_folder",
+    "plan",
+    "require_choices",
+    "require_labels",
+    "with_proposals",
+]
 
 # The original ILOD is a method and a detector, so choosing it sets these.
 FAST_RCNN = {"MODEL.PROPOSAL_GENERATOR.NAME": "PrecomputedProposals", "MODEL.LOAD_PROPOSALS": True}
@@ -40,12 +48,8 @@ def plan(cfg: CfgNode) -> list[Stage]:
     get_method(cfg.ILOD.METHOD)
     settings = cfg.ILOD.PROTOCOL
     if not settings.INCREMENTS:
-        return _with_proposals([_single_stage(cfg)])
-    for key, choices in _CHOICES.items():
-        if settings[key] not in choices:
-            raise InputError(
-                f"ILOD.PROTOCOL.{key} is {settings[key]!r}, but must be {' or '.join(choices)}."
-            )
+        return with_proposals([_single_stage(cfg)])
+    require_choices(cfg)
     read_split.cache_clear()
     source = Source.find(settings.DATASET)
     protocol = Protocol(
@@ -56,13 +60,24 @@ def plan(cfg: CfgNode) -> list[Stage]:
         raise InputError(
             f"ILOD.STEP is {cfg.ILOD.STEP}, but {protocol.name} has steps 0 to {len(protocol) - 1}."
         )
+    if not source.known_classes and cfg.TEST.DETECTIONS_PER_IMAGE == 100:  # Detectron2's default.
+        cfg = changed(cfg, _dense_caps(cfg, _pictures(source, settings.TEST_SPLIT)))
     stages: list[Stage] = []
     for step in protocol:
         stages.append(_stage(cfg, source, protocol, step, stages[-1] if stages else None))
-    return _with_proposals(stages, source)
+    return with_proposals(stages, source)
 
 
-def _with_proposals(stages: list[Stage], source: Source | None = None) -> list[Stage]:
+def require_choices(cfg: CfgNode) -> None:
+    """Check the keys of ILOD.PROTOCOL that take one of a few words."""
+    for key, choices in _CHOICES.items():
+        if (value := cfg.ILOD.PROTOCOL[key]) not in choices:
+            raise InputError(
+                f"ILOD.PROTOCOL.{key} is {value!r}, but must be {' or '.join(choices)}."
+            )
+
+
+def with_proposals(stages: list[Stage], source: Source | None = None) -> list[Stage]:
     """Give a Fast R-CNN's data sets their proposals. A protocol's steps share their split's."""
     cfg = stages[0].cfg
     if not cfg.MODEL.LOAD_PROPOSALS:
@@ -82,6 +97,12 @@ def _with_proposals(stages: list[Stage], source: Source | None = None) -> list[S
             values = {f"DATASETS.{phase}": tuple(names), f"DATASETS.PROPOSAL_FILES_{phase}": ()}
             stage.cfg = changed(stage.cfg, values)
     return stages
+
+
+def _dense_caps(cfg: CfgNode, records: list[Record]) -> dict[str, int]:
+    """A protocol's config is meant as it is written, unless images have over 100 objects."""
+    dense = [x for x in records if len(x["annotations"]) > cfg.TEST.DETECTIONS_PER_IMAGE]
+    return caps_for(cfg, dense)
 
 
 def _pictures(source: Source, split: str) -> list[Record]:

@@ -1,25 +1,28 @@
 """What decides a training's weights, so that a rerun can tell whether it is the same training."""
 
 import hashlib
-import inspect
 import json
+import sys
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode, get_cfg
 
-from ..data.fingerprint import fingerprint
+from ..data.identity import content_hashes
 from ..data.loaders import registered_records
+from ..data.readers.dataset import Record
 from ..evaluation.results import conditions
 from ..files import digest
+from ..formats import FORMAT_VERSION
 from ..methods import get_method
 from ..model_folder import ModelFolder
-from ..settings import flatten
+from ..paths import portable
+from ..settings import flatten, matches
+from .method_code import code_digest
 
-__all__ = ["evaluation_inputs", "identity", "training_inputs"]
+__all__ = ["evaluation_inputs", "from_version_1", "identity", "training_inputs"]
 
 # How and where a run computes, and which steps it runs. The data and weights are hashed instead.
 _INCIDENTAL = [
@@ -30,12 +33,13 @@ _INCIDENTAL = [
     *("ILOD.CACHE_GB", "ILOD.TEST_BATCH", "ILOD.CUDA_GRAPHS"),
 ]
 _TEST_ONLY = ["TEST.*", "INPUT.*_TEST", "MODEL.ROI_HEADS.*_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"]
+_CODE = "the method's code"
 _COMPUTING = ["ILOD.PRECISION", "ILOD.FAST_KERNELS"]
 
 
 def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dict[str, Any]:
     """A base step uses no method, so it depends on no method's keys."""
-    settings = _without(flatten(cfg), _INCIDENTAL + _TEST_ONLY)
+    settings = _without(portable(flatten(cfg)), _INCIDENTAL + _TEST_ONLY)
     if base:
         used = [*flatten(get_cfg()), "ILOD.SOLVER.*", *_COMPUTING]
         settings = _without(_only(settings, used), ["MODEL.RPN.PRE_NMS_TOPK_TEST"])
@@ -44,7 +48,7 @@ def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dic
         settings["the teacher's prototypes"] = (
             _file_digest(prototypes) if prototypes.is_file() else "none"
         )
-        settings |= _method_code(cfg.ILOD.METHOD)
+        settings[_CODE] = code_digest(get_method(cfg.ILOD.METHOD))
     return settings | _proposal_limit(cfg, "TRAIN") | _common(cfg, class_names, cfg.DATASETS.TRAIN)
 
 
@@ -58,8 +62,28 @@ def identity(cfg: CfgNode, class_names: Iterable[str], has_teacher: bool) -> dic
 
 def evaluation_inputs(cfg: CfgNode, class_names: Iterable[str], dataset: str) -> dict[str, Any]:
     used = ["MODEL.*", *_TEST_ONLY, *_COMPUTING]
-    settings = _without(_only(flatten(cfg), used), _INCIDENTAL) | _proposal_limit(cfg, "TEST")
+    settings = _without(_only(portable(flatten(cfg)), used), _INCIDENTAL)
+    settings |= _proposal_limit(cfg, "TEST") | {"format_version": FORMAT_VERSION}
     return settings | conditions(dataset) | _common(cfg, class_names, [dataset])
+
+
+def from_version_1(record: dict[str, Any], inputs: dict[str, Any], cfg: CfgNode) -> dict[str, Any]:
+    """Bring a version 1 training.json into today's terms.
+
+    It hashed the start of each image, and the files of an outside method. Where those hashes are
+    the same for the training in hand, that training's own values take their place.
+
+    Args:
+        record: the stored file's content.
+        inputs: the `training_inputs` of the training in hand, or some of them.
+        cfg: that training's config.
+    """
+    then = {
+        "the data": lambda: _data_digest(cfg.DATASETS.TRAIN, version=1),
+        _CODE: lambda: _method_files(cfg.ILOD.METHOD),
+    }
+    same = [key for key in then if key in inputs and key in record and record[key] == then[key]()]
+    return portable(record) | {key: inputs[key] for key in same}
 
 
 def _proposal_limit(cfg: CfgNode, phase: str) -> dict[str, int]:
@@ -68,12 +92,7 @@ def _proposal_limit(cfg: CfgNode, phase: str) -> dict[str, int]:
 
 
 def _only(settings: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
-    exact, wild = set(patterns), [pattern for pattern in patterns if "*" in pattern]
-    return {
-        key: value
-        for key, value in settings.items()
-        if key in exact or any(fnmatchcase(key, pattern) for pattern in wild)
-    }
+    return {key: value for key, value in settings.items() if matches(key, patterns)}
 
 
 def _without(settings: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
@@ -86,28 +105,36 @@ def _common(cfg: CfgNode, class_names: Iterable[str], datasets: list[str]) -> di
     return {
         "the class order": list(class_names),
         "the data": _data_digest(datasets),
-        "MODEL.WEIGHTS": _file_digest(weights) if weights.is_file() else cfg.MODEL.WEIGHTS,
+        "MODEL.WEIGHTS": _file_digest(weights)
+        if weights.is_file()
+        else portable(cfg.MODEL.WEIGHTS),
     }
 
 
-def _method_code(name: str) -> dict[str, str]:
-    """A user's method is what its source says."""
+def _method_files(name: str) -> str:
     outside = [kind for kind in get_method(name).__mro__[:-2] if kind.__module__[:5] != "ilod."]
-    files = sorted({Path(inspect.getfile(kind)) for kind in outside})
-    return {"the method's code": " ".join(_file_digest(x) for x in files if x.is_file())}
+    files = {Path(getattr(sys.modules.get(x.__module__), "__file__", "")) for x in outside}
+    return " ".join(_file_digest(file) for file in sorted(files) if file.is_file())
 
 
 def _file_digest(path: Path) -> str:
     return f"a file with hash {digest(path)[:12]}"
 
 
-def _data_digest(datasets: list[str]) -> str:
-    """Pictures count by content, so that moving a data set changes nothing."""
+def _data_digest(datasets: list[str], version: int = FORMAT_VERSION) -> str:
+    """Images count by content, so that moving a dataset changes nothing."""
     records, total = registered_records(datasets), hashlib.sha256()
-    for record in records:
-        head, length = fingerprint(record["file_name"])
-        described = length, record.get("annotations")
+    contents: Iterable[Any] = map(_start, records) if version == 1 else content_hashes(records)
+    for record, content in zip(records, contents, strict=True):
+        head, whole = content if version == 1 else (b"", content)
+        described = whole, record.get("annotations")
         total.update(head + json.dumps(described, sort_keys=True, default=repr).encode())
         if "proposal_boxes" in record:
             total.update(np.asarray(record["proposal_boxes"]).tobytes())
-    return f"{len(records)} pictures with hash {total.hexdigest()[:12]}"
+    noun = "pictures" if version == 1 else "images"
+    return f"{len(records)} {noun} with hash {total.hexdigest()[:12]}"
+
+
+def _start(record: Record) -> Any:
+    with open(record["file_name"], "rb") as file:
+        return file.read(16384), file.seek(0, 2)

@@ -7,12 +7,11 @@ from typing import Any
 from detectron2.utils import comm
 
 from ..files import write_json
+from ..formats import FORMAT_VERSION
 from ..ownership import Outputs, numbered
 from ..report.page import write_report
 
 __all__ = ["publish"]
-
-FORMAT_VERSION = 1
 
 
 def publish(folder: Path, results: dict[str, Any], name: str = "results") -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ..evaluation.retention import Comparison
 from ..evaluation.rows import Found, Truth
 from ..methods import get_method
 from ..model_folder import require_compatible
+from ..paths import portable
 from ..report.pictures import save_regressions
 from ..weights import classes_in
 from .locks import locked
@@ -121,7 +122,7 @@ def _evaluate_given(cfg: CfgNode, stages: list[Stage], index: int) -> dict[str, 
     detector = stage.detector(weights)
     rows = [
         _row(stages, index, dataset)
-        | {"weights": weights}
+        | {"weights": portable(weights)}
         | detector.evaluate(dataset, "Evaluating")[0]
         for dataset in stage.cfg.DATASETS.TEST
     ]
@@ -175,6 +176,6 @@ def _publish(cfg: CfgNode, stages: list[Stage], rows: list[dict[str, Any]]) -> d
         first, last = (stages[rows[end]["step"]] for end in (0, -1))
         records = registered_records(last.cfg.DATASETS.TEST)
         before, after = Found.load(first.detections), Found.load(last.detections)
-        comparison = Comparison.of(before, after, Truth.of(records), labelled=True)
+        comparison = Comparison.of(before, after, Truth.of(records), True, len(first.class_names))
         results["regressions"] = save_regressions(out, records, comparison, last.class_names)
     return publish(out, results)

@@ -12,19 +12,21 @@ from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 
 from ..console import logging_to, say
-from ..detector import Detector
+from ..detector import Detector, for_measuring
 from ..errors import InputError
 from ..evaluation.retention import STILL_FOUND
 from ..files import remove_leftovers, write_json, write_text
+from ..formats import FORMAT_VERSION
 from ..methods import get_method
-from ..model_folder import ModelFolder, history
+from ..model_folder import ModelFolder, history, seen_by
+from ..paths import portable
 from ..prototypes import Prototypes
 from ..settings import changed, differences
 from .checkpointer import detector_state, save_checkpoint
 from .launch import any_process
 from .locks import locked
 from .progress import ProgressHook
-from .provenance import evaluation_inputs, training_inputs
+from .provenance import evaluation_inputs, from_version_1, training_inputs
 from .trainer import IncrementalTrainer
 
 __all__ = ["Stage"]
@@ -94,7 +96,8 @@ class Stage:
             save_checkpoint(self.folder.weights, {"model": detector_state(model)})
             if prototypes := Prototypes.of(weights):
                 prototypes.save(self.folder.prototypes)
-            self.folder.describe(cfg, self.class_names, history(weights, self.class_names))
+            steps = history(weights, self.class_names)
+            self.folder.describe(cfg, self.class_names, steps, seen_by(weights))
         comm.synchronize()
 
     def _begin(self, inputs: dict[str, Any], resume: bool) -> bool:
@@ -114,8 +117,8 @@ class Stage:
         comm.synchronize()
         if comm.is_main_process():
             remove_leftovers(folder.path)
-            write_json(self._record, inputs)
-            write_text(folder.path / "training.yaml", self.cfg.dump())
+            write_json(self._record, {"format_version": FORMAT_VERSION} | inputs)
+            write_text(folder.path / "training.yaml", portable(self.cfg).dump())
         return True
 
     def require_same(self, inputs: dict[str, Any]) -> None:
@@ -123,7 +126,10 @@ class Stage:
         if not self._record.is_file():
             changes = ["it holds a model that was not trained this way"]
         else:
-            changes = differences(json.loads(self._record.read_bytes()), inputs)
+            record = json.loads(self._record.read_bytes())
+            if "format_version" not in record:
+                record = from_version_1(record, inputs, self.cfg)
+            changes = differences(record, inputs)
         if changes:
             raise InputError(
                 f"{self.folder.path} is taken by another training:\n  "
@@ -145,7 +151,7 @@ class Stage:
     def evaluate(self, dataset: str, again: bool = False) -> dict[str, Any]:
         """The finished model's results, stored for as long as nothing that decides them changes."""
         detector = self.detector()
-        inputs = evaluation_inputs(detector.cfg, self.class_names, dataset)
+        inputs = evaluation_inputs(for_measuring(detector.cfg), self.class_names, dataset)
         path = self.folder.path / "evaluation.json"
         stored = (
             json.loads(path.read_bytes()) if path.is_file() and self.detections.is_file() else {}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
 from detectron2.engine import DefaultTrainer, SimpleTrainer, TrainerBase
 from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
@@ -18,10 +19,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..data.loaders import DetectionLoader, TrainLoader, build_train_loader, registered_records
+from ..data.protocol import is_ordinary
+from ..data.seen import Seen
+from ..detector import for_measuring
 from ..errors import InputError
 from ..evaluation.coco import build_evaluator
 from ..evaluation.evaluator import IncrementalEvaluator
-from ..model_folder import ModelFolder, history
+from ..model_folder import ModelFolder, history, seen_by
 from ..prototypes import Prototypes, collect_prototypes
 from ..rcnn import build_incremental, training_classes
 from ..settings import changed
@@ -61,7 +65,8 @@ class IncrementalTrainer(DefaultTrainer):
         if not logging.getLogger("detectron2").isEnabledFor(logging.INFO):
             setup_logger()
         self.cfg = cfg = self.auto_scale_workers(cfg, comm.get_world_size())
-        model = self.build_model(cfg)
+        self._seen_before = seen_by(cfg.MODEL.WEIGHTS)
+        model = self.build_model(for_measuring(cfg))  # It detects only to be evaluated.
         broadcast_model(model)
         optimizer = self.build_optimizer(cfg, model)
         self._trainer = SimpleTrainer(model, self.build_train_loader(cfg), optimizer)
@@ -141,7 +146,19 @@ class IncrementalTrainer(DefaultTrainer):
             "seed": cfg.SEED,
         }
         steps = [*history(cfg.MODEL.WEIGHTS, names[:known]), step]
-        self._folder.describe(self._deployed, names, steps)
+        seen = self._seen_before | Seen.of(self._training_files())
+        self._folder.describe(self._deployed, names, steps, seen)
+
+    def _training_files(self) -> list[str]:
+        """A user's own loader may have unregistered datasets, or images that are not files."""
+        takes_all = not self.cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+        return [
+            str(record["file_name"])
+            for name in self.cfg.DATASETS.TRAIN
+            for record in (DatasetCatalog.get(name) if name in DatasetCatalog else ())
+            if Path(record.get("file_name", "")).is_file()
+            and (takes_all or any(map(is_ordinary, record.get("annotations", [{}]))))
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """Detectron2 0.6 leaves the optimizer out. The finished model needs none."""

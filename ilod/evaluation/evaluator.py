@@ -3,20 +3,22 @@
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
-from .ap import average_precision
+from .ap import Matches, Metric, voc_matches
 from .breakdown import error_breakdown
+from .evidence import Evidence
 from .rows import Found, Rows, Truth, best_overlap
 
 __all__ = ["METRICS", "IncrementalEvaluator", "mean"]
 
 METRICS = ("AP50", "AP50_all_point", "AP75", "AP")
+_ELEVEN = np.arange(0, 1.1, 0.1)
 
 
 def mean(values: Iterable[float]) -> float:
@@ -33,7 +35,18 @@ class IncrementalEvaluator(DatasetEvaluator):
     `num_base_classes`, "AP50_old" covers those and "AP50_new" the rest. "class_AP50" and the like
     are by class name. A class with no ground truth is NaN, and stays out of the means.
     "errors_old" and "errors_new" are those of `error_breakdown`.
+
+    What the figures rest on is left in `evidence`, since Detectron2's hooks take numbers only.
+    Records that share a "group" count as one image there.
     """
+
+    _METRICS: ClassVar[dict[str, Metric]] = {
+        "AP50": Metric([0], _ELEVEN),
+        "AP50_all_point": Metric([0], None),
+        "AP75": Metric([5], _ELEVEN),
+        "AP": Metric(range(10), _ELEVEN),
+    }
+    _BY_AGE: ClassVar[tuple[str, ...]] = "AP50", "AP50_all_point"  # Also for old and new classes.
 
     def __init__(self, dataset_name: str) -> None:
         metadata = MetadataCatalog.get(dataset_name)
@@ -63,42 +76,46 @@ class IncrementalEvaluator(DatasetEvaluator):
             return None
         self.found = Found.join(chain.from_iterable(found))
 
-        by_metric: dict[str, dict[str, float]] = {metric: {} for metric in METRICS}
-        for index, name in enumerate(self.class_names):
-            eleven_point, all_point = average_precision(
-                self.found[self.found.classes == index], self.truth[self.truth.classes == index]
-            )
-            values = eleven_point[0], all_point[0], eleven_point[5], eleven_point.mean()
-            for metric, value in zip(METRICS, values, strict=True):
-                by_metric[metric][name] = float(value)
-        means = {metric: mean(by_class.values()) for metric, by_class in by_metric.items()}
-        if self.num_old is not None:
-            for metric in METRICS[:2]:
-                ap = list(by_metric[metric].values())
-                means[f"{metric}_old"] = mean(ap[: self.num_old])
-                means[f"{metric}_new"] = mean(ap[self.num_old :])
-        means |= self._mask_means()
-        old = len(self.class_names) if self.num_old is None else self.num_old
+        groups = [record.get("group", -index - 1) for index, record in enumerate(self.records)]
+        evidence = Evidence(self._by_class(self.truth), self._METRICS, np.array(groups))
+        every = range(len(self.class_names))
+        old = len(every) if self.num_old is None else self.num_old
+        ages = {} if self.num_old is None else {"old": every[:old], "new": every[old:]}
+        means = {metric: mean(ap) for metric, ap in evidence.ap.items()}
+        for metric in self._BY_AGE:
+            means |= {f"{metric}_{age}": mean(evidence.ap[metric][x]) for age, x in ages.items()}
+        self.evidence = {age: evidence.of(own) for age, own in ({"all": every} | ages).items()}
+        self.evidence["per_class"] = {x: evidence.of([i]) for i, x in enumerate(self.class_names)}
+
         errors = error_breakdown(self.found, self.truth, np.any(unproposed, 0), old)
         return (
-            {"bbox": means}
-            | {f"class_{metric}": by_class for metric, by_class in by_metric.items()}
+            {"bbox": means | self._mask_means()}
+            | {
+                f"class_{metric}": dict(zip(self.class_names, ap.tolist(), strict=True))
+                for metric, ap in evidence.ap.items()
+            }
             | {f"errors_{group}": shares for group, shares in errors.items()}
         )
+
+    def _match(self, found: Found, truth: Truth, by_mask: bool) -> Matches:
+        return voc_matches(found, truth, by_mask)
+
+    def _by_class(self, truth: Truth, by_mask: bool = False) -> list[Matches]:
+        return [
+            self._match(self.found[self.found.classes == i], truth[truth.classes == i], by_mask)
+            for i in range(len(self.class_names))
+        ]
 
     def _mask_means(self) -> dict[str, float]:
         """If the model gives masks, their AP over the classes whose objects have some."""
         if not any(self.found.masks):
             return {}
-        truth, found = Truth.of(self.records, masks=True), self.found
+        truth = Truth.of(self.records, masks=True)
         truth.difficult |= ~truth.masks.astype(bool) & ~truth.crowd
-        by_class = [
-            average_precision(found[found.classes == i], truth[truth.classes == i], by_mask=True)[0]
-            for i in range(len(self.class_names))
-        ]
+        matches = self._by_class(truth, by_mask=True)
         return {
-            "mask_AP50": mean(x[0] for x in by_class),
-            "mask_AP": mean(x.mean() for x in by_class),
+            f"mask_{name}": mean(own.average_precision(self._METRICS[name]) for own in matches)
+            for name in ("AP50", "AP")
         }
 
 

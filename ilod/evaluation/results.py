@@ -8,9 +8,11 @@ from detectron2.data import MetadataCatalog
 
 from .evaluator import METRICS, mean
 
-__all__ = ["as_row", "conditions", "with_forgetting"]
+__all__ = ["as_row", "conditions", "is_enough", "with_forgetting", "without_thin_means"]
 
 Row = dict[str, Any]
+
+_FEWEST_OBJECTS, _FEWEST_IMAGES = 10, 3
 
 
 def as_row(evaluation: dict[str, dict[str, float]]) -> Row:
@@ -30,6 +32,25 @@ def conditions(dataset: str) -> Row:
     metadata = MetadataCatalog.get(dataset)
     found = {key: metadata.get(key) for key in ("ap_rule", "proposals")}
     return {key: value for key, value in found.items() if value not in (None, "voc")}
+
+
+def is_enough(objects: int, images: int) -> bool:
+    """Return whether so many objects, in so many images, can carry a headline figure."""
+    return objects >= _FEWEST_OBJECTS and images >= _FEWEST_IMAGES
+
+
+def without_thin_means(row: Row) -> Row:
+    """Return a row whose means are None where they rest on too few objects.
+
+    Each class keeps its figures, which are shown with their count and interval.
+    """
+    row = row | {"evidence": dict(row["evidence"])}
+    for key in [key for key in row if key.startswith(("AP", "mask_AP", "forgetting"))]:
+        age = "old" if key == "forgetting" else key[-3:] if key[-4:] in ("_old", "_new") else "all"
+        own = row["evidence"][age]
+        if not is_enough(own["objects"], own["images"]):
+            row[key], row["evidence"][age] = None, own | {"intervals": {}}
+    return row
 
 
 def with_forgetting(rows: Sequence[Row]) -> list[Row]:

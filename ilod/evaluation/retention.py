@@ -1,4 +1,4 @@
-"""Forgetting, measured without old labels: which of the old model's detections remain."""
+"""Forgetting, measured without old labels: how far the new model still behaves as the old one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,48 +6,82 @@ from typing import Any
 
 import numpy as np
 
-from .rows import Found, Truth, best_overlap
+from .rows import Found, Rows, Truth, best_overlap, overlaps
 
 __all__ = ["CONFIDENT", "Comparison"]
 
-CONFIDENT = 0.5  # An old detection counts from this score.
+CONFIDENT = 0.5  # A detection counts from this score.
 STILL_FOUND = 0.3  # It is kept down to this one, so that 0.51 becoming 0.49 is not a loss.
 
 
 @dataclass
 class Comparison:
-    """An old and a new model's detections in the same pictures."""
+    """An old and a new model's detections in the same images."""
 
     before: Found
     after: Found
     counted: Found  # The old model's confident detections.
-    kept: np.ndarray  # Which of them the new model makes too: the same class, at IoU over 0.5.
+    kept: np.ndarray  # Which of them the new model makes too, with no other class above them.
+    taken_over: np.ndarray  # Which of them it now gives to another class.
+    added: Found  # Its confident detections of nothing that was there, in old-only images.
 
     @classmethod
-    def of(cls, before: Found, after: Found, truth: Truth, labelled: bool = False) -> "Comparison":
-        """A detection that the labels show to be wrong is no loss, and is not counted.
+    def of(
+        cls,
+        before: Found,
+        after: Found,
+        truth: Truth,
+        labelled: bool | np.ndarray = False,
+        num_old: int | None = None,
+    ) -> "Comparison":
+        """Compare two models. What the labels show to be wrong is no loss, and right is no fault.
 
-        That is one on another class's box or, if the old classes are all `labelled`, on none.
+        Args:
+            before: the old model's detections.
+            after: the new model's.
+            truth: whatever ground truth there is.
+            labelled: whether all of a class's objects in an image are in `truth`; one boolean,
+                or one for each image and class. A detection that matches none is then wrong.
+                Elsewhere only one that lies on another class's box is.
+            num_old: the number of old classes. An image with no object of a later class is
+                old-only. By default every image is.
         """
-        counted, objects = before[before.scores >= CONFIDENT], truth[~truth.crowd]
-        right = best_overlap(counted, objects, same_class=True)[0] > 0.5
-        counted = counted[right if labelled else right | (best_overlap(counted, objects)[0] <= 0.5)]
-        remaining = after[after.scores >= STILL_FOUND]
-        return cls(
-            before, after, counted, best_overlap(counted, remaining, same_class=True)[0] > 0.5
-        )
+        objects = truth[~truth.crowd]
+        was, now = before[before.scores >= STILL_FOUND], after[after.scores >= STILL_FOUND]
+        counted = before[before.scores >= CONFIDENT]
+        if isinstance(labelled, np.ndarray):
+            labelled = labelled[counted.image, counted.classes]
+        counted = counted[_on(counted, objects) | ~(labelled | _on(counted, objects, False))]
+
+        unconfirmed = now[~_on(now, objects)]
+        own, _ = _leader(counted, now, same_class=True)
+        rival, rival_class = _leader(counted, unconfirmed)
+        was_leading = rival_class == _leader(counted, was)[1]
+        taken_over = (rival > own) & (rival_class != counted.classes) & ~was_leading
+
+        added = unconfirmed[unconfirmed.scores >= CONFIDENT]
+        mixed = truth.image[truth.classes >= (np.inf if num_old is None else num_old)]
+        in_crowd = best_overlap(added, truth[truth.crowd], True, same_class=True)[0] > 0.5
+        explained = _on(added, was) | _on(added, counted[taken_over], False) | in_crowd
+        added = added[~explained & ~np.isin(added.image, mixed)]
+        return cls(before, after, counted, (own > 0) & ~taken_over, taken_over, added)
 
     def retention(self, old_classes: Sequence[str], pictures: int) -> dict[str, Any]:
-        """Percentages kept, with the number of detections that each rests on.
+        """Sum up the comparison over a number of images.
 
-        For a model with masks, "mask_iou" compares the old and new masks of those that are kept.
+        Returns:
+            "retention" is the kept detections as a percentage of the old "detections" and the
+            "added" ones together. "taken_over" counts the lost ones that went to another class.
+            "per_class" has the same for each old class, and "unseen" those with no detection.
+            For a model with masks, "mask_iou" compares the old and new masks of those kept.
         """
         by_class = {
-            name: _share(self.kept[self.counted.classes == index])
+            name: self._share(self.counted.classes == index, self.added.classes == index)
             for index, name in enumerate(old_classes)
         }
         unseen = [name for name, share in by_class.items() if not share["detections"]]
-        found = _share(self.kept) | {"pictures": pictures, "per_class": by_class, "unseen": unseen}
+        found = self._share(self.counted.classes >= 0, self.added.classes >= 0)
+        found |= {"pictures": pictures, "per_class": by_class, "unseen": unseen}
         if any((kept := self.counted[self.kept]).masks):
             remaining = self.after[self.after.scores >= STILL_FOUND]
             overlap, _ = best_overlap(kept, remaining, same_class=True, by_mask=True)
@@ -55,11 +89,32 @@ class Comparison:
         return found
 
     def worst(self, count: int) -> list[int]:
-        """The pictures that lost the most, by the scores of what they lost."""
-        lost = self.counted[~self.kept]
-        weight = np.bincount(lost.image, lost.scores)
+        """Return the images that changed most, by the scores of what was lost and added."""
+        changed = Found.join([self.counted[~self.kept], self.added])
+        weight = np.bincount(changed.image, changed.scores)
         return [int(i) for i in np.argsort(-weight, kind="stable")[:count] if weight[i] > 0]
 
+    def _share(self, counted: np.ndarray, added: np.ndarray) -> dict[str, Any]:
+        detections, extra = int(counted.sum()), int(added.sum())
+        kept = int(self.kept[counted].sum())
+        return {
+            "retention": 100 * kept / (detections + extra) if detections else None,
+            "detections": detections,
+            "taken_over": int(self.taken_over[counted].sum()),
+            "added": extra,
+        }
 
-def _share(kept: np.ndarray) -> dict[str, Any]:
-    return {"retention": float(100 * kept.mean()) if len(kept) else None, "detections": len(kept)}
+
+def _on(found: Rows, others: Rows, same_class: bool = True) -> np.ndarray:
+    return best_overlap(found, others, same_class=same_class)[0] > 0.5
+
+
+def _leader(found: Rows, others: Found, same_class: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The score and class of the best of `others` on each of `found`; 0 and -1 if there is none."""
+    scores, classes = np.zeros(len(found)), np.full(len(found), -1)
+    for rows, columns, overlap in overlaps(found, others):
+        own = np.where(overlap > 0.5, others.scores[columns], 0)
+        if same_class:
+            own *= found.classes[rows, None] == others.classes[columns]
+        scores[rows], classes[rows] = own.max(1), others.classes[columns][own.argmax(1)]
+    return scores, np.where(scores > 0, classes, -1)

@@ -3,7 +3,7 @@
 Boxes are x0, y0, x1, y1 in 0-based pixels.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,9 @@ from ..data.masks import encode_mask, mask_iou, to_run_lengths
 from ..data.readers.dataset import Record
 from ..files import replacing
 
-__all__ = ["Found", "Rows", "Truth", "best_overlap"]
+__all__ = ["Found", "Rows", "Truth", "best_overlap", "image_rows", "overlaps"]
+
+_PAIRS = 2**18  # Of boxes are compared at a time.
 
 
 @dataclass
@@ -96,6 +98,42 @@ class Truth(Rows):
         return ~(self.difficult | self.crowd)
 
 
+def image_rows(found: Rows, others: Rows) -> Iterator[tuple[np.ndarray, slice]]:
+    """Yield the rows of `found`, in their order, and of `others`, for each image with both."""
+    order = np.argsort(found.image, kind="stable")
+    images, starts = np.unique(found.image[order], return_index=True)
+    firsts, ends = (np.searchsorted(others.image, images, side) for side in ("left", "right"))
+    for rows, first, end in zip(np.split(order, starts[1:]), firsts, ends, strict=False):
+        if first < end:
+            yield rows, slice(first, end)
+
+
+def overlaps(
+    found: Rows, others: Rows, of_own_area: bool = False
+) -> Iterator[tuple[np.ndarray, slice, np.ndarray]]:
+    """Compare boxes by VOC's rule within each image, a bounded number of pairs at a time.
+
+    Args:
+        found: in any order.
+        others: in the order of their images.
+        of_own_area: divide by the area of the box of `found`, in place of the union.
+
+    Yields:
+        D rows of `found`, the slice of G `others` in their image, and their (D, G) overlaps.
+    """
+    # VOC counts pixels from 1 and includes both ends; results files keep one decimal.
+    offset = np.array([1, 1, 0, 0], dtype=found.boxes.dtype)
+    for every, columns in image_rows(found, others):
+        b = (others.boxes[columns] + offset).astype(np.float64).T
+        for rows in np.array_split(every, len(every) * b.shape[1] // _PAIRS + 1):
+            a = (found.boxes[rows] + offset).astype(np.float64).round(1).T[..., None]
+            sides = np.minimum(a[2:], b[2:, None]) - np.maximum(a[:2], b[:2, None]) + 1
+            shared = sides.clip(min=0).prod(0)
+            own, other = ((box[2:] - box[:2] + 1).prod(0) for box in (a, b))
+            whole = own if of_own_area else own + other - shared
+            yield rows, columns, shared / np.maximum(whole, 1e-12)
+
+
 def best_overlap(
     found: Rows,
     others: Rows,
@@ -103,27 +141,16 @@ def best_overlap(
     same_class: bool = False,
     by_mask: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each of `found`, its highest IoU with one of `others` in its picture, and which one."""
-    first = np.searchsorted(others.image, found.image)
-    count = np.searchsorted(others.image, found.image, side="right") - first
-    starts = np.cumsum(count) - count
-    row = np.repeat(np.arange(len(found)), count)
-    column = np.arange(len(row)) - starts[row] + first[row]
+    """Find the box of `others` that each of `found` overlaps most, as `overlaps` measures it.
 
-    # VOC counts pixels from 1 and includes both ends; results files keep one decimal.
-    offset = np.array([1, 1, 0, 0], dtype=found.boxes.dtype)
-    a = (found.boxes + offset).astype(np.float64).round(1)[row]
-    b = (others.boxes + offset).astype(np.float64)[column]
-    sides = np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2]) + 1
-    shared = sides.clip(min=0).prod(1)
-    own, other = ((box[:, 2:] - box[:, :2] + 1).prod(1) for box in (a, b))
-    overlap = shared / np.maximum(own if of_own_area else own + other - shared, 1e-12)
-    if same_class:
-        overlap *= found.classes[row] == others.classes[column]
-    for pair in np.flatnonzero(overlap) if by_mask else ():
-        overlap[pair] = mask_iou(found.masks[row[pair]], others.masks[column[pair]])
-
+    Returns:
+        The overlap and the row of `others`, for each of `found`. Both are 0 if its image has none.
+    """
     best, nearest = np.zeros(len(found)), np.zeros(len(found), dtype=np.int64)
-    winners = np.lexsort((-overlap, row))[starts[count > 0]]
-    best[count > 0], nearest[count > 0] = overlap[winners], column[winners]
+    for rows, columns, overlap in overlaps(found, others, of_own_area):
+        if same_class:
+            overlap *= found.classes[rows, None] == others.classes[columns]
+        for i, j in np.argwhere(overlap) if by_mask else ():
+            overlap[i, j] = mask_iou(found.masks[rows[i]], others.masks[columns][j])
+        best[rows], nearest[rows] = overlap.max(1), columns.start + overlap.argmax(1)
     return best, nearest

@@ -10,10 +10,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from ..errors import InputError
+from ..formats import FORMAT_VERSION
 
 __all__ = ["Run", "Step", "read_losses", "read_runs"]
-
-FORMAT_VERSION = 1
 
 
 class _Strict(BaseModel):
@@ -22,6 +21,23 @@ class _Strict(BaseModel):
 
 class ClassScores(_Strict):
     AP50: float | None
+
+
+class Support(_Strict):
+    """What one class's figures, or a mean's, rest on."""
+
+    objects: int
+    images: int
+    intervals: dict[str, tuple[float, float]]  # By metric, at 95%.
+
+
+class Evidence(_Strict):
+    """The support of the means over all, the old and the new classes, and of each class."""
+
+    all: Support
+    old: Support | None = None
+    new: Support | None = None
+    per_class: dict[str, Support]
 
 
 class Step(_Strict):
@@ -46,15 +62,19 @@ class Step(_Strict):
     AP_new: float | None = None
     forgetting: float | None = None
     errors: dict[str, dict[str, float]] = {}
+    evidence: Evidence | None = None  # Version 1 has none.
 
 
 class Kept(_Strict):
     retention: float | None
     detections: int
+    taken_over: int | None = None  # Version 1 counted neither.
+    added: int | None = None
 
 
 class Retention(Kept):
     pictures: int
+    held_out: bool = True  # False if there were only training images to compare the models on.
     per_class: dict[str, Kept]
     unseen: list[str] = []
     mask_iou: float | None = None

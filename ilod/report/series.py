@@ -10,6 +10,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from .runs import Run, Step
+from .terminal import objects, supported
 
 __all__ = ["Estimate", "Series", "estimate", "group_runs"]
 
@@ -61,6 +62,23 @@ class Series:
     def class_ap(self, index: int, name: str) -> Estimate | None:
         scores = (trial.steps[index].per_class.get(name) for trial in self.trials)
         return estimate(score.AP50 for score in scores if score)
+
+    def figure(self, index: int, key: str, name: str | None = None) -> Estimate | str | None:
+        """Return a mean, or a class's AP50, with its interval or with its spread over seeds."""
+        step = self.steps[index]
+        value = self.metric(index, key) if name is None else self.class_ap(index, name)
+        if len(self.trials) > 1 or (name is not None and name not in step.per_class):
+            return value
+        text = supported(step.model_dump(), key, name)
+        return None if text == "n/a" else text
+
+    def objects(self, index: int, name: str | None = None) -> int | str | None:
+        """Return the number of objects behind a step's means, or behind a class's AP."""
+        step = self.steps[index]
+        if name is None:
+            return objects(step.model_dump())
+        own = step.evidence.per_class.get(name) if step.evidence else None
+        return own.objects if own else None
 
     def changes(self) -> list[tuple[str, float]]:
         """Each class's AP50 at the last step minus its first known one, the worst first."""

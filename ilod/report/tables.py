@@ -16,6 +16,7 @@ _CSV = (
     *("AP50_all_point_new", "AP75", "AP", "AP_old", "AP_new", "forgetting"),
 )
 _CONDITIONS = "ap_rule", "proposals"
+_AGES = {"": "all", "_old": "old", "_new": "new"}
 _LATEX_ROWS = 40  # A tabular cannot run on to the next page.
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -51,8 +52,9 @@ def summary(series: Sequence[Series], every_step: bool = False) -> Table:
             step = one.steps[index]
             rows.append(
                 {"method": one.name}
-                | {title: one.metric(index, key) for title, key in columns(_rules(series)).items()}
+                | {title: one.figure(index, key) for title, key in columns(_rules(series)).items()}
                 | {"retention": one.retention() if index == last else None}
+                | {"objects": one.objects(index)}
                 | {"step": step.step, "classes": len(step.per_class), "seeds": len(one.trials)}
             )
     header = [key for key in rows[0] if any(row[key] is not None for row in rows)]
@@ -62,6 +64,8 @@ def summary(series: Sequence[Series], every_step: bool = False) -> Table:
     title = f"Mean AP50 ({ap_unit(_rules(series))}) after {when} step"
     if "coco" in _rules(series):
         title += "; AP is over IoU 0.5 to 0.95"
+    if any(len(one.trials) == 1 and one.steps[-1].evidence for one in series):
+        title += "; 95% intervals in brackets"
     for source in dict.fromkeys(filter(None, (one.steps[-1].proposals for one in series))):
         title += f"; Fast R-CNN's proposals: {source}"
     return Table(title, header, [[cell(row[key]) for key in header] for row in rows])
@@ -82,11 +86,14 @@ def errors(series: Sequence[Series]) -> Table:
 
 
 def _by_class(series: Sequence[Series]) -> Table:
-    return Table(
-        f"AP50 by class ({ap_unit(_rules(series))}) after the last step",
-        ["class", *(one.name for one in series)],
-        [[name, *(cell(one.class_ap(-1, name)) for one in series)] for name in _classes(series)],
-    )
+    header = ["class", *(one.name for one in series)]
+    rows = [[x, *(cell(one.figure(-1, "AP50", x)) for one in series)] for x in _classes(series)]
+    if any(one.steps[-1].evidence for one in series):
+        header.append("objects")
+        for row in rows:
+            counts = dict.fromkeys(one.objects(-1, row[0]) for one in series)
+            row.append(" / ".join(str(count) for count in counts if count is not None))
+    return Table(f"AP50 by class ({ap_unit(_rules(series))}) after the last step", header, rows)
 
 
 def _classes(series: Sequence[Series]) -> list[str]:
@@ -98,6 +105,7 @@ def as_csv(series: Sequence[Series]) -> str:
     names = _classes(series)
     header = ["method", "seed", "step", "dataset", "new_classes", "classes", *_CSV, "retention"]
     rows: list[list[Any]] = [header + [f"AP50 {name}" for name in names] + list(_CONDITIONS)]
+    rows[0] += [f"{key}{age}" for age in _AGES for key in ("objects", "AP50_low", "AP50_high")]
     for one in series:
         for run, steps in one.trials:
             kept = run.results.retention
@@ -108,6 +116,10 @@ def as_csv(series: Sequence[Series]) -> str:
                 row += [kept.retention if kept and step is steps[-1] else None]
                 row += [step.per_class[x].AP50 if x in step.per_class else None for x in names]
                 row += [getattr(step, key) for key in _CONDITIONS]
+                for age in _AGES.values():
+                    own = getattr(step.evidence, age, None)
+                    bounds = own.intervals.get("AP50") if own else None
+                    row += [own and own.objects, *(bounds or (None, None))]
                 rows.append([_not_a_formula(value) for value in row])
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)

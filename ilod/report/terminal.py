@@ -1,5 +1,6 @@
 """Tables on standard output."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,12 +10,15 @@ from rich.table import Table
 
 __all__ = [
     "ERROR_KINDS",
+    "INTERVALS",
     "ap_unit",
     "cell",
     "columns",
+    "objects",
     "print_errors",
     "print_results",
     "print_table",
+    "supported",
 ]
 
 
@@ -28,7 +32,9 @@ ERROR_KINDS = {
     "confused_with_new": "on new",
     "on_background": "on nothing",
 }
+INTERVALS = "In brackets: the 95% interval over the choice of test images."
 _AP_RULES = {"voc": "11-point", "coco": "COCO's rule"}
+_FIGURE = re.compile(r"[\d. ()/+-]+|n/a|too few")
 _COLUMNS = {
     "voc": {"all-point": "AP50_all_point"},
     "coco": {"AP old": "AP_old", "AP new": "AP_new", "AP all": "AP"},
@@ -52,12 +58,43 @@ def cell(value: Any) -> str:
     return f"{value:.1f}" if isinstance(value, float) else str(value)
 
 
+def supported(row: dict[str, Any], key: str, name: str | None = None) -> str:
+    """Format a figure with its 95% interval, as in "71.8 (65-78)".
+
+    Args:
+        row: one model's results on one dataset.
+        key: a mean's key, such as "AP50_new", or a class's, such as "AP50".
+        name: the class, for a class's figure.
+    """
+    evidence = row.get("evidence") or {}
+    if name is None:
+        metric, age = (key[:-4], key[-3:]) if key.endswith(("_old", "_new")) else (key, "all")
+        value, own = row.get(key), evidence.get(age)
+    else:
+        metric, value = key, row["per_class"][name].get(key)
+        own = evidence.get("per_class", {}).get(name)
+    if not own or not own["objects"] or not key.startswith("AP"):
+        return cell(value)
+    if value is None:
+        return cell(value) if own["intervals"] else "too few"
+    return "{:.1f} ({:.0f}-{:.0f})".format(value, *own["intervals"][metric])
+
+
+def objects(row: dict[str, Any]) -> str | None:
+    """Format the numbers of old and new objects behind a row's means, as in "120 + 35"."""
+    if not (evidence := row.get("evidence")):
+        return None
+    ages = ["old", "new"] if evidence.get("new") and evidence["new"]["objects"] else ["all"]
+    return " + ".join(str(evidence[age]["objects"]) for age in ages)
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Text is aligned left and numbers right. Nothing is read as markup, or cut short."""
     rows = list(rows)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
-        is_text = any(isinstance(row[index], str) and row[index] for row in rows)
+        cells = (row[index] for row in rows if isinstance(row[index], str) and row[index])
+        is_text = not all(index and _FIGURE.fullmatch(text) for text in cells)
         table.add_column(name, justify="left" if is_text else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(cell, row))
@@ -92,18 +129,20 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
     names = [f"step {row['step']}" + (f" {method}" if method else "") for method, row in rows]
     if len(set(names)) < len(names):
         names = [f"{name}, {row['dataset']}" for name, (_, row) in zip(names, rows, strict=True)]
-    if scorable := [i for i, (_, row) in enumerate(rows) if row["AP50"] is not None]:
+    if scorable := [i for i, (_, row) in enumerate(rows) if _scored(row)]:
         names, rows = [names[i] for i in scorable], [rows[i] for i in scorable]
-    scored = {
-        name for _, row in rows for name, x in row["per_class"].items() if x["AP50"] is not None
-    }
+    scored = {name for _, row in rows for name in _scored(row)}
     classes = [name for name in rows[-1][1]["per_class"] if name in scored]
     rules = [row.get("ap_rule", "voc") for _, row in rows]
     print_table(
         f"AP50 by class ({ap_unit(rules)})",
-        ["class", *names],
+        ["class", "objects", *names],
         (
-            [name, *(row["per_class"].get(name, {"AP50": ""})["AP50"] for _, row in rows)]
+            [
+                name,
+                " / ".join(map(str, _counts([row for _, row in rows], name))) or None,
+                *(supported(x, "AP50", name) if name in x["per_class"] else "" for _, x in rows),
+            ]
             for name in classes
         ),
     )
@@ -112,14 +151,31 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
         {name: row for name, (_, row) in zip(names, rows, strict=True) if row["step"] == last}
     )
     keys = columns(rules)
-    print_table(
+    models = [row for _, row in rows]
+    print_table(  # A model to a column, since the figures with their intervals are wide.
         f"Mean AP50 ({ap_unit(rules)}); old: the base classes, new: those added since"
         + ("; AP: over IoU 0.5 to 0.95" if "coco" in rules else ""),
-        ["model", "classes", *keys],
-        (
-            [name, len(row["per_class"]), *map(row.get, keys.values())]
-            for name, (_, row) in zip(names, rows, strict=True)
-        ),
+        ["", *names],
+        [
+            ["classes", *(len(row["per_class"]) for row in models)],
+            ["objects", *map(objects, models)],
+            *([title, *(supported(row, key) for row in models)] for title, key in keys.items()),
+        ],
     )
+    print(INTERVALS)
     for source in dict.fromkeys(row["proposals"] for _, row in rows if "proposals" in row):
         print(f"Proposals: {source}")
+
+
+def _scored(row: dict[str, Any]) -> list[str]:
+    return [name for name, scores in row["per_class"].items() if scores["AP50"] is not None]
+
+
+def _counts(rows: Sequence[dict[str, Any]], name: str) -> list[int]:
+    """The number of a class's objects in each of the rows' datasets."""
+    by_dataset = {
+        row["dataset"]: row["evidence"]["per_class"][name]["objects"]
+        for row in rows
+        if row.get("evidence") and name in row["per_class"]
+    }
+    return list(by_dataset.values())

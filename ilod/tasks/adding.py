@@ -7,18 +7,21 @@ from typing import Any
 
 from ..config_files import import_user_code, override
 from ..console import say
-from ..data.protocol import relabel
 from ..detector import Detector
 from ..engine.locks import locked
+from ..engine.plan import require_choices
 from ..engine.publish import publish
 from ..errors import InputError
+from ..honoured import require_honoured
 from ..methods import get_method
 from ..model_files import find_model
-from .judging import judge, read_check
+from ..model_folder import seen_by
+from ..settings import changed
+from .judging import judge, read_check, sets_to_judge
 from .lesson import prepare_lesson
 from .recipes import for_adding
 from .review import review
-from .training import as_settings, lesson_stage, outcome, require_own_folder
+from .training import AP_RULE, as_settings, following, lesson_stage, outcome, require_own_folder
 
 __all__ = ["add"]
 
@@ -42,7 +45,27 @@ def add(
     resume: bool = False,
     settings: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """Write the grown model to the folder `out`, and return its results, "retention" among them."""
+    """Add the classes of a dataset to a trained detector.
+
+    Args:
+        model: a model folder, or a Detectron2 checkpoint together with `config` and `class_names`.
+        data: a VOC, COCO or YOLO dataset that is annotated for the new classes.
+        out: the model folder to create. It must not hold another model.
+        config: a checkpoint's config file or model-zoo name.
+        class_names: a checkpoint's, as a list or a file.
+        classes: those whose labels to use; by default all.
+        method: one of `ilod.methods`.
+        rename: new names for the data's classes, by their own.
+        check: datasets or folders of images that show the old classes. They are not trained on.
+        val: a dataset to validate on, in place of the data's own split or a held-out share.
+        iters: the number of iterations; by default it follows the amount of data.
+        seed: for the training and the held-out share.
+        resume: go on with an interrupted training.
+        settings: config keys and values in turn.
+
+    Returns:
+        The contents of results.json: AP by class, and the retention of the old detections.
+    """
     settings = as_settings(
         settings, {"SOLVER.MAX_ITER": iters, "SEED": seed, "ILOD.METHOD": method}
     )
@@ -50,10 +73,18 @@ def add(
     files = find_model(model, config, class_names)
     if any(Path(out).expanduser().resolve() == path.resolve().parent for path in files.paths):
         raise InputError(f"{out} holds the model that is to be extended. Choose another folder.")
-    out, cfg = require_own_folder(out), for_adding(files.cfg, settings)
+    out, cfg = require_own_folder(out), for_adding(files.cfg, [*AP_RULE, *settings])
+    require_honoured("add", settings[::2], cfg)
+    require_choices(cfg)
     if get_method(cfg.ILOD.METHOD).joint:
         raise InputError(f"{cfg.ILOD.METHOD} needs the old data too. With that, use `ilod train`.")
+    if cfg.ILOD.METHOD == "original_ilod" and not cfg.MODEL.LOAD_PROPOSALS:
+        raise InputError(
+            f"original_ilod is for a Fast R-CNN on fixed proposals, but {model} has an RPN. "
+            "--method ilod applies the same distillation to it."
+        )
 
+    seen = seen_by(files.cfg.MODEL.WEIGHTS)
     checks = {str(path): read_check(path, rename or {}) for path in check}
     lesson = prepare_lesson(
         data,
@@ -61,25 +92,27 @@ def add(
         classes=classes,
         val=val,
         rename=rename,
-        withheld=[record for dataset in checks.values() for record in dataset.records],
+        withheld=list(checks.values()),
+        seen=seen,
         seed=cfg.SEED,
     )
     lesson.announce()
 
-    deployed = files.cfg.clone()
+    sets = sets_to_judge(lesson, checks, seen)
+    values = following(cfg, lesson, data, settings, may_grow=False)
+    cfg, deployed = changed(cfg, values), changed(files.cfg, values)
     override(deployed, settings)
     stage = lesson_stage(f"Training ({cfg.ILOD.METHOD})", cfg, lesson, out, deployed=deployed)
-    old = Detector(cfg, files.class_names)
+    # What the old model finds at its own input size is what the new one must keep.
+    old = Detector(changed(cfg, {"INPUT": files.cfg.INPUT}), files.class_names)
 
     def prepare() -> None:
         lesson.save_split(stage.folder.split)
         for note in review(old, lesson, out / "old_model.jpg"):
             logger.warning("%s", note)
+        old.release()
         say(f"The old model's detections are in {out / 'old_model.jpg'}")
 
-    sets = {"validation": lesson.val} | {
-        name: relabel(x, lesson.class_names) for name, x in checks.items()
-    }
     with locked(out):
         stage.train(resume, prepare)
         return publish(

@@ -1,19 +1,22 @@
-"""`ilod eval`: a model's AP on a data set, with classes matched by name."""
+"""`ilod eval`: a model's AP on a dataset, with classes matched by name."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..console import say
-from ..data import Dataset, class_key
+from ..data import class_key
 from ..data.catalog import register
 from ..data.protocol import relabel
+from ..data_settings import caps_for
 from ..detector import Detector
+from ..engine.plan import require_choices
 from ..errors import InputError
-from ..model_folder import ModelFolder
-from .labels import box_counts, load_for_testing
+from ..evaluation.results import without_thin_means
+from ..model_folder import ModelFolder, seen_by
+from ..settings import changed
+from .labels import labelled_classes, leave_out_seen, load_for_testing, with_groups
+from .training import AP_RULE, as_settings
 
 __all__ = ["evaluate"]
 
@@ -26,41 +29,56 @@ def evaluate(
     class_names: str | Path | Sequence[str] | None = None,
     split: str | None = None,
     rename: Mapping[str, str] | None = None,
+    ap_rule: str | None = None,
     settings: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """AP in percent, overall and under "per_class". A class with no boxes in the data has None."""
-    detector = Detector.open(model, config, class_names, settings)
-    dataset, folder = (
-        load_for_testing(data, split, rename or {}),
-        ModelFolder.of(detector.cfg.MODEL.WEIGHTS),
-    )
-    if folder is not None and split is None:
-        dataset = _unseen(dataset, folder)
-    known, counts = set(map(class_key, detector.class_names)), box_counts(dataset)
-    labelled = [name for name in dataset.class_names if counts[class_key(name)]]
+    """Score a model on the images of a dataset that none of its steps was trained on.
+
+    Args:
+        model: a model folder, or a Detectron2 checkpoint together with `config` and `class_names`.
+        data: a VOC, COCO or YOLO dataset.
+        config: a checkpoint's config file or model-zoo name.
+        class_names: a checkpoint's, as a list or a file.
+        split: by default the validation split. One that is named, and that was trained on in
+            full, is scored as it is, and "held_out" is then False.
+        rename: new names for the data's classes, by their own.
+        ap_rule: "coco", the default, or "voc" for the 11 points of VOC 2007.
+        settings: config keys and values in turn.
+
+    Returns:
+        AP in percent, overall and under "per_class", with counts and intervals under "evidence".
+        A class with no boxes has None, and so has a mean that rests on too few objects.
+    """
+    settings = [*AP_RULE, *as_settings(settings, {AP_RULE[0]: ap_rule})]
+    detector = Detector.open(model, config, class_names, settings, "eval")
+    cfg, names = detector.cfg, detector.class_names
+    require_choices(cfg)
+    dataset = load_for_testing(data, split, rename or {})
+    known, labelled = set(map(class_key, names)), labelled_classes(dataset)
     unknown = [name for name in labelled if class_key(name) not in known]
     if len(unknown) == len(labelled):
         raise InputError(
             f"{data} has no box of a class that the model knows. It has {labelled}, and the model "
-            f"{detector.class_names}. --rename can match them."
+            f"{names}. --rename can match them."
         )
     if unknown:
         say(f"Not scored, as the model does not know them: {', '.join(unknown)}")
+
+    unseen = leave_out_seen(dataset, seen_by(cfg.MODEL.WEIGHTS))
+    if not unseen.records and split is None:
+        raise InputError(
+            f"{data}: the model was trained on all of these images, so they cannot measure it."
+        )
+    records = with_groups(relabel(unseen if unseen.records else dataset, names))
+    folder = ModelFolder.of(cfg.MODEL.WEIGHTS)
     base = len(folder.steps[0]["new_classes"]) if folder else len(known)
-    records = relabel(dataset, detector.class_names)
-    register("ilod_evaluated", lambda: records, detector.class_names, num_base_classes=base)
+    rule = cfg.ILOD.PROTOCOL.AP_RULE
+    register("ilod_evaluated", lambda: records, names, num_base_classes=base, ap_rule=rule)
+    detector = Detector(changed(cfg, caps_for(cfg, records, settings[::2], training=False)), names)
     results, _ = detector.evaluate("ilod_evaluated", "Evaluating")
-    return results | {"split": dataset.split, "images": len(records), "unknown_classes": unknown}
-
-
-def _unseen(dataset: Dataset, folder: ModelFolder) -> Dataset:
-    """Without the pictures that the model was trained on, unless those are all there is."""
-    if not folder.split.is_file():
-        return dataset
-    trained = set(json.loads(folder.split.read_bytes())["train"])
-    records = [record for record in dataset.records if record["file_name"] not in trained]
-    if not records:
-        say("The model was trained on all of these pictures, so its AP here flatters it.")
-    elif left_out := len(dataset.records) - len(records):
-        say(f"Leaving out {left_out} pictures that the model was trained on.")
-    return replace(dataset, records=records or dataset.records)
+    return without_thin_means(results) | {
+        "split": dataset.split,
+        "images": len(records),
+        "held_out": bool(unseen.records),
+        "unknown_classes": unknown,
+    }

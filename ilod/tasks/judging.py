@@ -1,28 +1,47 @@
 """What a model gained and lost by `ilod add`, on pictures that it was not trained on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..data import IMAGE_SUFFIXES, Dataset, find_splits
+from ..console import say
+from ..data import IMAGE_SUFFIXES, Dataset, class_key, find_splits
 from ..data.catalog import register
+from ..data.identity import content_hashes
+from ..data.protocol import relabel, spread
 from ..data.readers.dataset import Record
 from ..data.readers.images import image_size
+from ..data.seen import Seen
 from ..detector import Detector
 from ..errors import InputError
-from ..evaluation.results import with_forgetting
+from ..evaluation.results import with_forgetting, without_thin_means
 from ..evaluation.retention import Comparison
 from ..evaluation.rows import Found, Truth
+from ..paths import portable
 from ..report.pictures import save_regressions
 from .inputs import find_files
-from .labels import load_for_testing
+from .labels import labelled_classes, load_for_testing, with_groups
+from .lesson import Lesson
 
-__all__ = ["judge", "read_check", "shortfalls"]
+__all__ = ["JudgedSet", "judge", "read_check", "sets_to_judge", "shortfalls"]
 
 _ENOUGH_DETECTIONS = 10
+_TRAINING_IMAGES = 100  # At most so many stand in, when there are no others to compare models on.
+
+
+@dataclass
+class JudgedSet:
+    """Images on which the old and the new model are compared."""
+
+    title: str
+    records: list[Record]
+    labelled: Sequence[str]  # The classes whose objects are all annotated.
+    scored: bool = True  # For AP as well as for retention. Never if a step was trained on them.
+    held_out: bool = True  # From the training in hand.
 
 
 def read_check(path: str | Path, rename: Mapping[str, str]) -> Dataset:
@@ -39,59 +58,88 @@ def read_check(path: str | Path, rename: Mapping[str, str]) -> Dataset:
     return load_for_testing(path, None, rename)
 
 
-def judge(
-    old: Detector, new: Detector, sets: Mapping[str, list[Record]], out: Path
-) -> dict[str, Any]:
-    """AP before and after on each labelled set, and the retention over all their pictures."""
-    rows: list[dict[str, Any]] = []
-    pictures: dict[str, Record] = {}
-    found: tuple[list[Found], list[Found]] = [], []
-    for title, records in sets.items():
-        if not records:
-            continue
-        results = [_evaluate(model, old, records, title) for model in (old, new)]
-        if any(record["annotations"] for record in records):
-            rows += with_forgetting([row for row, _ in results])
-        fresh = np.array([record["file_name"] not in pictures for record in records])
-        number = len(pictures) + fresh.cumsum() - 1
-        pictures |= {
-            x["file_name"]: x for x, is_fresh in zip(records, fresh, strict=True) if is_fresh
-        }
-        for parts, (_, own) in zip(found, results, strict=True):
-            parts.append(replace(own, image=number[own.image])[fresh[own.image]])
+def sets_to_judge(lesson: Lesson, checks: Mapping[str, Dataset], seen: Seen) -> list[JudgedSet]:
+    """Gather the validation images and those of --check or, if there are none, training images.
 
-    records = list(pictures.values())
-    comparison = Comparison.of(Found.join(found[0]), Found.join(found[1]), Truth.of(records))
+    Args:
+        lesson: the training in hand.
+        checks: datasets by their paths.
+        seen: what the old model was trained on. Such images count for retention, but not for AP.
+    """
+    sets = [JudgedSet("validation", lesson.val, lesson.labelled)]
+    for path, dataset in checks.items():
+        records, labelled = relabel(dataset, lesson.class_names), labelled_classes(dataset)
+        trained = seen.among(dataset.records) if labelled else np.ones(len(records), bool)
+        if labelled and trained.any():
+            say(f"{path}: the old model was trained on {trained.sum()} images, so AP omits them.")
+        title = portable(path if ".." not in Path(path).parts else str(Path(path).resolve()))
+        title += f" ({len(sets) // 2 + 1})" * any(one.title == title for one in sets)
+        sets.append(JudgedSet(title, with_groups(list(compress(records, ~trained))), labelled))
+        sets.append(JudgedSet(title, list(compress(records, trained)), labelled, scored=False))
+    if sets := [one for one in sets if one.records]:
+        return sets
+    records = spread(lesson.train, _TRAINING_IMAGES)
+    return [JudgedSet("training images", records, lesson.known + lesson.new, False, False)]
+
+
+def judge(old: Detector, new: Detector, sets: Sequence[JudgedSet], out: Path) -> dict[str, Any]:
+    """Compare a model with the one that it grew from. Only one is loaded at a time.
+
+    Returns:
+        "steps" has the AP before and after on each scored set. "retention" is over all the images,
+        and "regressions" describes the drawings of the worst that are saved under `out`.
+    """
+    (old_rows, before), (new_rows, after) = (_measure(model, old, sets) for model in (old, new))
+    rows = [row for pair in zip(old_rows, new_rows, strict=True) for row in with_forgetting(pair)]
+
+    records = [record for one in sets for record in one.records]
+    known = [set(map(class_key, one.labelled)) for one in sets]
+    complete = [[class_key(name) in own for name in new.class_names] for own in known]
+    labelled = np.repeat(complete, [len(one.records) for one in sets], 0)
+    distinct = np.unique(content_hashes(records), return_index=True)[1]  # Sets may share images.
+    before, after = (found[np.isin(found.image, distinct)] for found in (before, after))
+    comparison = Comparison.of(before, after, Truth.of(records), labelled, len(old.class_names))
+    retention = comparison.retention(old.class_names, len(distinct))
     return {
-        "steps": rows,
-        "retention": comparison.retention(old.class_names, len(records)),
+        "steps": list(map(without_thin_means, rows)),
+        "retention": retention | {"held_out": all(one.held_out for one in sets)},
         "regressions": save_regressions(out, records, comparison, new.class_names),
     }
 
 
-def _evaluate(
-    model: Detector, old: Detector, records: list[Record], title: str
-) -> tuple[dict[str, Any], Found]:
+def _measure(
+    model: Detector, old: Detector, sets: Sequence[JudgedSet]
+) -> tuple[list[dict[str, Any]], Found]:
+    """A row for each scored set, and the detections with the images of all sets numbered on."""
     count, known = len(model.class_names), len(old.class_names)
-    own = [
-        record | {"annotations": [x for x in record["annotations"] if x["category_id"] < count]}
-        for record in records
-    ]
-    register("ilod_judged", lambda: own, model.class_names, num_base_classes=known)
-    results, found = model.evaluate(
-        "ilod_judged", f"The {'old' if model is old else 'new'} model on {title}"
-    )
-    if model is old:
-        return {"step": 0, "new_classes": old.class_names, "dataset": title} | results, found
-    row = {"step": 1, "new_classes": model.class_names[known:], "dataset": title, "folder": "."}
-    return row | results, found
+    step: dict[str, Any] = {"step": 0, "new_classes": old.class_names}
+    if model is not old:
+        step = {"step": 1, "new_classes": model.class_names[known:], "folder": "."}
+    rows, parts, first = [], [], 0
+    for one in sets:
+        title = f"The {'old' if model is old else 'new'} model on {one.title}"
+        if one.scored and any(record["annotations"] for record in one.records):
+            own = [
+                x | {"annotations": [box for box in x["annotations"] if box["category_id"] < count]}
+                for x in one.records
+            ]
+            metadata = {"num_base_classes": known, "ap_rule": model.cfg.ILOD.PROTOCOL.AP_RULE}
+            register("ilod_judged", own.copy, model.class_names, **metadata)
+            results, found = model.evaluate("ilod_judged", title)
+            rows.append(step | {"dataset": one.title} | results)
+        else:
+            found = model.find(one.records, title)
+        parts.append(replace(found, image=found.image + first))
+        first += len(one.records)
+    model.release()
+    return rows, Found.join(parts)
 
 
 def shortfalls(retention: dict[str, Any], level: float) -> Sequence[str]:
     """Why a retention is not good enough, for a `level` in percent; nothing if it is."""
     if not retention["detections"]:
         return [
-            "the old model detects nothing in these pictures; pass --check with some that it does"
+            "the old model detects nothing in these images; pass --check with some that it does"
         ]
     shares = {"overall": retention} | {
         f"of {name!r}": share

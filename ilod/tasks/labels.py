@@ -4,13 +4,27 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
+from ..console import say
 from ..data import Dataset, class_key, find_splits, load_dataset
+from ..data.identity import duplicate_groups
 from ..data.protocol import is_ordinary
+from ..data.readers.dataset import Record
+from ..data.seen import Seen
 from ..errors import InputError
 
-__all__ = ["box_counts", "load_for_testing", "load_labels", "renamed", "require_classes"]
+__all__ = [
+    "box_counts",
+    "labelled_classes",
+    "leave_out_seen",
+    "load_for_testing",
+    "load_labels",
+    "renamed",
+    "require_classes",
+    "with_groups",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +55,28 @@ def require_classes(wanted: Iterable[str], present: Sequence[str], option: str) 
     keys = set(map(class_key, present))
     if unknown := [name for name in wanted if class_key(name) not in keys]:
         raise InputError(f"{option}: the data has no class {unknown[0]!r}. It has {list(present)}.")
+
+
+def labelled_classes(dataset: Dataset) -> list[str]:
+    """Return the classes that have an ordinary box."""
+    counts = box_counts(dataset)
+    return [name for name in dataset.class_names if counts[class_key(name)]]
+
+
+def leave_out_seen(dataset: Dataset, seen: Seen) -> Dataset:
+    """Return a dataset without the images that a model was trained on, and say how many go."""
+    records = list(compress(dataset.records, ~seen.among(dataset.records)))
+    if records and (count := len(dataset.records) - len(records)):
+        say(
+            f"Not scoring {count} images that the model was trained on, or near-duplicates of such."
+        )
+    return replace(dataset, records=records)
+
+
+def with_groups(records: Sequence[Record]) -> list[Record]:
+    """Give each record its "group" of near-duplicates, which confidence intervals count once."""
+    groups = duplicate_groups(records)
+    return [record | {"group": group} for record, group in zip(records, groups, strict=True)]
 
 
 def box_counts(dataset: Dataset) -> Counter[str]:

@@ -6,15 +6,30 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
+from ..config_files import import_user_code
+from ..data_settings import caps_for, size_for
 from ..engine.locks import locked
+from ..engine.plan import require_choices, with_proposals
 from ..engine.publish import publish
 from ..engine.stage import Stage
 from ..errors import InputError
+from ..evaluation.results import without_thin_means
+from ..honoured import require_honoured
 from ..settings import changed
 from .lesson import Lesson, prepare_lesson
 from .recipes import for_training
 
-__all__ = ["as_settings", "lesson_stage", "outcome", "require_own_folder", "train"]
+__all__ = [
+    "AP_RULE",
+    "as_settings",
+    "following",
+    "lesson_stage",
+    "outcome",
+    "require_own_folder",
+    "train",
+]
+
+AP_RULE = "ILOD.PROTOCOL.AP_RULE", "coco"  # On users' data, unless their settings name another.
 
 
 def train(
@@ -29,11 +44,31 @@ def train(
     resume: bool = False,
     settings: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """Train a detector into the model folder `out`, and return its results."""
+    """Train a first detector.
+
+    Args:
+        data: a VOC, COCO or YOLO dataset.
+        out: the model folder to create. It must not hold another model.
+        classes: those to learn, in this order; by default all that have a box.
+        preset: the recipe; by default one that suits the machine.
+        val: a dataset to validate on, in place of the data's own split or a held-out share.
+        iters: the number of iterations; by default it follows the amount of data.
+        seed: for the training and the held-out share.
+        resume: go on with an interrupted training.
+        settings: config keys and values in turn.
+
+    Returns:
+        The contents of results.json.
+    """
     out = require_own_folder(out)
-    cfg = for_training(preset, as_settings(settings, {"SOLVER.MAX_ITER": iters, "SEED": seed}))
+    settings = as_settings(settings, {"SOLVER.MAX_ITER": iters, "SEED": seed})
+    import_user_code(settings)
+    cfg = for_training(preset, [*AP_RULE, *settings])
+    require_honoured("train", settings[::2], cfg)
+    require_choices(cfg)
     lesson = prepare_lesson(data, classes=classes, val=val, seed=cfg.SEED)
     lesson.announce()
+    cfg = changed(cfg, following(cfg, lesson, data, settings, may_grow=True))
     stage = lesson_stage(
         "Training", changed(cfg, {"ILOD.METHOD": "finetune"}), lesson, out, base=True
     )
@@ -41,7 +76,15 @@ def train(
     with locked(out):
         stage.train(resume, prepare=lambda: lesson.save_split(stage.folder.split))
         rows = [row | stage.evaluate(stage.cfg.DATASETS.TEST[0])] if lesson.val else []
-        return publish(out, outcome(stage, None) | {"steps": rows})
+        return publish(out, outcome(stage, None) | {"steps": list(map(without_thin_means, rows))})
+
+
+def following(
+    cfg: CfgNode, lesson: Lesson, data: str | Path, settings: Sequence[Any], may_grow: bool
+) -> dict[str, Any]:
+    """Return the values that the data calls for, other than those in the user's `settings`."""
+    size = size_for(cfg, lesson.train, lesson.class_names, str(data), settings[::2], may_grow)
+    return size | caps_for(cfg, [*lesson.train, *lesson.val], settings[::2])
 
 
 def outcome(stage: Stage, method: str | None) -> dict[str, Any]:
@@ -67,11 +110,11 @@ def require_own_folder(out: str | Path) -> Path:
 
 
 def lesson_stage(title: str, cfg: CfgNode, lesson: Lesson, out: Path, **options: Any) -> Stage:
-    train, val = lesson.register(out)
+    train, val = lesson.register(out, cfg.ILOD.PROTOCOL.AP_RULE)
     values = {
         "DATASETS.TRAIN": (train,),
         "DATASETS.TEST": (val,),
         "MODEL.ROI_HEADS.NUM_CLASSES": len(lesson.class_names),
         "OUTPUT_DIR": str(out),
     }
-    return Stage(title, changed(cfg, values), lesson.class_names, **options)
+    return with_proposals([Stage(title, changed(cfg, values), lesson.class_names, **options)])[0]

@@ -14,7 +14,7 @@ from ilod import InputError
 from ilod.config_files import SHIPPED, load_config
 from ilod.engine.plan import plan
 from ilod.engine.run import run
-from ilod.evaluation.coco import build_evaluator, coco_ap
+from ilod.evaluation.coco import build_evaluator
 from ilod.evaluation.results import as_row
 from ilod.evaluation.rows import Found, Truth
 from ilod.report.terminal import print_results
@@ -156,10 +156,11 @@ def test_every_protocol_runs(file, tmp_path, capsys):
 
 
 def test_masks_are_scored_by_their_pixels():
-    records = DatasetCatalog.get(stage_of("coco/40+40", 0).cfg.DATASETS.TEST[0])
-    truth = Truth.of(records, masks=True)
+    evaluator = build_evaluator(stage_of("coco/40+40", 0).cfg.DATASETS.TEST[0])
+    truth = Truth.of(evaluator.records, masks=True)
     truth = truth[truth.ordinary]
     found = Found(truth.image, truth.classes, truth.boxes + 1000, np.ones(len(truth)))
     found.masks[:] = truth.masks
-    assert np.nanmean(coco_ap(found, records, 40, by_mask=True)["AP"]) == pytest.approx(100)
-    assert np.nanmean(coco_ap(found, records, 40)["AP"]) == 0
+    evaluator._found = [found]
+    means = evaluator.evaluate()["bbox"]
+    assert (means["mask_AP"], means["AP"]) == (pytest.approx(100), 0)
