@@ -8,8 +8,7 @@ from typing import Any
 
 __all__ = ["portable", "text_without_paths"]
 
-# A folder's name may have single spaces in it, so long as the path goes on after it.
-_FOLDERS = re.compile(r"""(?<![\w:/.~-])/(?:[^\s/'"]+(?: [^\s/'",:]+)*/)+""")
+_FOLDERS = re.compile(r"""(?<![\w:/.~-])/(?:[^\n/'":]+/)+""")
 
 
 def portable(value: Any) -> Any:
@@ -32,4 +31,12 @@ def portable(value: Any) -> Any:
 
 def text_without_paths(text: str) -> str:
     """Return a text, such as a log's, with every absolute path cut to its last part."""
-    return _FOLDERS.sub("", text)
+    return _FOLDERS.sub(lambda match: _after_folders(match[0]), text)
+
+
+def _after_folders(text: str) -> str:
+    """A space ends a path, unless there really is a folder with that space in its name."""
+    folders = text
+    while " " in folders and not os.path.isdir(folders):
+        folders = folders[: folders.rindex("/", 0, -1) + 1]
+    return "/" * (folders == "/") + text_without_paths(text[len(folders) :])

@@ -18,7 +18,7 @@ from PIL import Image
 from ilod import InputError
 from ilod.data import load_dataset
 from ilod.data.protocol import Protocol
-from ilod.evaluation.ap import average_precision
+from ilod.evaluation.ap import Metric, voc_matches
 from ilod.evaluation.rows import Found, Truth
 from ilod.weights import grow_head
 
@@ -160,7 +160,7 @@ def test_ap_equals_detectron2s_voc_eval(objects, detections):
             for i, (x0, y0, x1, y1), score in sorted(detections)
         ]
         Path(folder, "a").write_text("\n".join(lines))
-        for ours, eleven_point in zip(average_precision(found, truth), (True, False), strict=True):
+        for recalls, eleven_point in (np.arange(0, 1.1, 0.1), True), (None, False):
             for index, threshold in (0, 0.5), (5, 0.75):
                 ap = voc_eval(
                     folder + "/{}",
@@ -170,4 +170,5 @@ def test_ap_equals_detectron2s_voc_eval(objects, detections):
                     threshold,
                     eleven_point,
                 )[2]
-                assert ours[index] == pytest.approx(100 * ap)
+                ours = voc_matches(found, truth).average_precision(Metric([index], recalls))
+                assert ours == pytest.approx(100 * ap)

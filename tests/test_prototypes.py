@@ -8,11 +8,11 @@ from ilod.cli.train_net import main
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
 from ilod.model_folder import ModelFolder
-from ilod.prototypes import Prototypes, collect_prototypes
+from ilod.prototypes import Prototypes, _summarize, collect_prototypes
 
 
 def test_prototypes_are_averages_of_the_box_heads_input(tmp_path):
-    model, inputs = tiny.student(tmp_path, "fpn"), tiny.batch(counts=(1, 1), classes=(4, 5))
+    model, inputs = tiny.student(tmp_path, "fpn"), tiny.batch(counts=(2, 1), classes=(4, 5))
     found = collect_prototypes(model, [inputs], None)
     features = model.backbone(model.preprocess_image(inputs).tensor)
     maps = [features[name] for name in model.roi_heads.box_in_features]
@@ -20,6 +20,21 @@ def test_prototypes_are_averages_of_the_box_heads_input(tmp_path):
     assert found.classes.tolist() == [4]
     torch.testing.assert_close(found.means[0].float(), pooled.mean(0), atol=0.02, rtol=0.02)
     assert model.training
+
+
+def test_one_object_seen_many_times_gives_no_prototype(tmp_path):
+    inputs = tiny.batch(counts=(1, 1), classes=(4, 5))
+    inputs = [item | {"image_id": index} for index, item in enumerate(inputs)]
+    assert collect_prototypes(tiny.student(tmp_path, "fpn"), [inputs] * 5, None) is None
+
+
+@pytest.mark.parametrize("count", [3, 4, 7, 20, 128])
+def test_every_prototype_averages_three_objects_or_more(count):
+    # Each object has a channel to itself, so a mean shows how many objects it was made of.
+    regions = (torch.eye(count) * torch.linspace(1, 9, count))[..., None, None]
+    members = _summarize(0, regions).means.flatten(1) > 0
+    assert members.sum(1).min() >= 3
+    assert members.sum(0).tolist() == [1] * count
 
 
 @pytest.fixture

@@ -37,6 +37,6 @@ def test_a_version_1_folder_learns_and_reports(ilod_command, scenes, tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "ilod.json").write_text('{"format_version": 2}')
+    (tmp_path / "ilod.json").write_text('{"format_version": 3}')
     with pytest.raises(ilod.InputError, match="upgrade ilod"):
         _ = ModelFolder(tmp_path).class_names

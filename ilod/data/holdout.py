@@ -24,7 +24,7 @@ def hold_out(
 
     About `share` of each class's images, and of the background images, go to validation. A class
     never loses its last training image. One with two images or more is on both sides, unless other
-    rare classes in the same images forbid it. Near-duplicates count once and stay together.
+    rare classes in the same images forbid it. Near-duplicates stay together.
     Difficult and crowd boxes do not count, since they are neither taught nor scored.
 
     Args:
@@ -50,15 +50,14 @@ def hold_out(
         classes[group].update(x["category_id"] for x in record["annotations"] if is_ordinary(x))
         if record["file_name"] in kept:
             pinned.add(group)
-    large = {group for group, size in Counter(groups).items() if size > 2 * share * len(records)}
-    draw = partial(_Draw, classes, pinned, large)
+    draw = partial(_Draw, classes, Counter(groups), pinned, share)
 
     # Putting every class on both sides is set splitting, which has no fast exact method.
     best = draw(f"{seed}")
     for attempt in range(1, _ATTEMPTS):
         if best.unserved:
             best = min(best, draw(f"{seed}/{attempt}"), key=lambda one: one.unserved)
-    best.fill(share)
+    best.fill()
 
     train: list[Record] = []
     val: list[Record] = []
@@ -71,12 +70,21 @@ class _Draw:
     """One seeded choice of validation pictures, which starts with one for each class."""
 
     def __init__(
-        self, classes: dict[str, set[int]], pinned: set[str], large: set[str], seed: str
+        self,
+        classes: dict[str, set[int]],
+        sizes: Counter[str],
+        pinned: set[str],
+        share: float,
+        seed: str,
     ) -> None:
+        """The first three are by group of near-duplicates, and `sizes` count its images."""
+        self.sizes, self.share, self.size = sizes, share, 0
+        self.total = round(share * sizes.total())
+
         def rank(picture: str) -> tuple[bool, bytes, str]:
             # Only the base name counts, so moving the data set keeps the split.
             name = os.fsencode(f"{seed}:{os.path.basename(picture)}")
-            return picture in large, hashlib.sha256(name).digest(), picture
+            return sizes[picture] > max(2 * self.total, 1), hashlib.sha256(name).digest(), picture
 
         self.classes = {key: classes[key] or {_BACKGROUND} for key in sorted(classes, key=rank)}
         self.pictures: dict[int, list[str]] = defaultdict(list)
@@ -96,27 +104,27 @@ class _Draw:
         while waiting:
             category = min(waiting, key=lambda c: (self.free[c], c))  # The least choice first.
             waiting.remove(category)
-            self._take(category, 1, len(self.classes))
+            self._take(category, 1, sizes.total())
             self.unserved += not self.held[category]
 
-    def fill(self, share: float) -> None:
+    def fill(self) -> None:
         """Bring each class up to its share, rarest first, then the whole up to its own."""
-        total = round(share * len(self.classes))
         for category in sorted(self.pictures, key=lambda c: (len(self.pictures[c]), c)):
-            self._take(category, round(share * len(self.pictures[category])), total)
+            self._take(category, round(self.share * len(self.pictures[category])), self.total)
         for picture in self.classes:
-            if len(self.val) < total:
+            if self.size < self.total:
                 self._hold(picture)
 
     def _take(self, category: int, wanted: int, total: int) -> None:
         for picture in self.pictures[category]:
-            if self.held[category] >= wanted or len(self.val) >= total:
+            if self.held[category] >= wanted or self.size >= total:
                 return
             self._hold(picture)
 
     def _hold(self, picture: str) -> None:
         if picture not in self.val and picture not in self.pinned:
             self.val.add(picture)
+            self.size += self.sizes[picture]
             for category in self.classes[picture]:
                 self.held[category] += 1
                 self._pin_last(category)

@@ -42,6 +42,9 @@ T = TypeVar("T")
 _HASH_SIDE, _ALIKE = 12, 26
 _NEIGHBOURS = 32  # More images than this with one look are a fixed camera, or a long clip.
 _MARGIN = 18  # A pair stands out if it is this many bits closer than those neighbours.
+# The hash of an image that is nearly all plain background tells little but where its object is.
+# With fewer edges than this share of its pixels, only what re-encoding changes stands out.
+_PLAIN, _EDGE, _RE_ENCODED = 0.08, 4, 6
 _THUMBNAIL, _BORDER = 96, 8
 _RUNS = 14  # A single long clip is cut into this many, so that two make a validation split.
 
@@ -51,7 +54,7 @@ _COPY = re.compile(
 )
 
 _CONTENT: dict[tuple, str] = {}
-_LOOKS: dict[tuple[str, int], np.ndarray] = {}
+_LOOKS: dict[str, "_Look"] = {}
 
 
 def content_hash(path: str | os.PathLike[str]) -> str:
@@ -87,7 +90,7 @@ def perceptual_hashes(records: Sequence[Record], views: int = 1) -> np.ndarray:
     Returns:
         (N, V, B) packed bits.
     """
-    hashes = _for_each(partial(_looks, count=views), records, "Computing perceptual hashes")
+    hashes = [look.hashes[:views] for look in _looks(records, views)]
     return np.array(hashes, np.uint8).reshape(len(records), views, _HASH_SIDE**2 // 8)
 
 
@@ -145,12 +148,14 @@ def twins(records: Sequence[Record], others: Sequence[Record]) -> np.ndarray:
     known = {*content_hashes(others), *filter(None, map(_roboflow_source, others))}
     keys = zip(content_hashes(records), map(_roboflow_source, records), strict=True)
     clear = np.array([not known.isdisjoint(own) for own in keys], bool)
-    found = clear.copy()
+    standing_out, agreeing = np.zeros((2, len(records)), bool)
     for pair in _alike(records, perceptual_hashes(others)[:, 0]):
-        agree = _same_objects(records[pair.row], others[pair.other], pair)
-        if agree or (agree is None and pair.stands_out):
-            found[pair.row] = True
-            clear[pair.row] |= pair.stands_out
+        agree = bool(_same_objects(records[pair.row], others[pair.other], pair))
+        standing_out[pair.row] |= pair.stands_out
+        agreeing[pair.row] |= agree
+        clear[pair.row] |= agree and pair.stands_out
+    clear |= _unless_fixed_camera(records, standing_out & ~clear)
+    found = clear | agreeing
     # Where objects never move, as on a production line, nearly every image would be a twin.
     return clear if found.sum() > 0.9 * len(records) else found
 
@@ -167,9 +172,13 @@ def resemble(records: Sequence[Record], hashes: np.ndarray) -> np.ndarray:
     """
     found = np.zeros(len(records), bool)
     found[[pair.row for pair in _alike(records, hashes) if pair.stands_out]] = True
+    return _unless_fixed_camera(records, found)
+
+
+def _unless_fixed_camera(records: Sequence[Record], found: np.ndarray) -> np.ndarray:
+    """Drop those of `found` whose look recurs among the records, always with other objects."""
     if not found.any():
         return found
-    # A look that recurs among the records, always with other objects, is that of a fixed camera.
     verdicts: dict[int, set[bool | None]] = {}
     for pair in _alike(records, perceptual_hashes(records, len(_VIEWS))[:, 0], among_own=True):
         if found[pair.row]:
@@ -218,11 +227,18 @@ class _Pair(NamedTuple):
     stands_out: bool
 
 
-def _looks(path: str, count: int) -> np.ndarray:
+class _Look(NamedTuple):
+    hashes: np.ndarray  # (V, B)
+    is_plain: bool
+
+
+def _looks(records: Sequence[Record], views: int) -> list[_Look]:
+    return _for_each(partial(_look, count=views), records, "Computing perceptual hashes")
+
+
+def _look(path: str, count: int) -> _Look:
     content = content_hash(path)
-    if (content, len(_VIEWS)) in _LOOKS:
-        return _LOOKS[content, len(_VIEWS)][:count]
-    if (content, count) not in _LOOKS:
+    if content not in _LOOKS or len(_LOOKS[content].hashes) < count:
         try:
             grey = Image.fromarray(read_image(path)).convert("L")
         except InputError:  # A user's own loader may read what we cannot. It resembles nothing.
@@ -232,8 +248,9 @@ def _looks(path: str, count: int) -> np.ndarray:
         bordered = np.pad(thumbnail, _BORDER, "edge")
         views = (view.of_image(bordered) for view in _VIEWS[:count])
         bits = [imagehash.phash(view, _HASH_SIDE).hash.ravel() for view in views]
-        _LOOKS[content, count] = np.packbits(bits, 1)
-    return _LOOKS[content, count]
+        edges = np.hypot(*np.gradient(thumbnail)) > _EDGE
+        _LOOKS[content] = _Look(np.packbits(bits, 1), bool(edges.mean() < _PLAIN))
+    return _LOOKS[content]
 
 
 def _alike(
@@ -242,20 +259,21 @@ def _alike(
     """Pair each record with the nearest `hashes` that look like it, in memory that stays flat."""
     if not len(records) or not len(hashes):
         return
-    looks, hashes = perceptual_hashes(records, len(_VIEWS)), np.ascontiguousarray(hashes)
-    everything = hashes if among_own else np.concatenate([hashes, looks[:, 0]])
+    looks, hashes = _looks(records, len(_VIEWS)), np.ascontiguousarray(hashes)
+    everything = hashes if among_own else np.vstack([hashes, *(x.hashes[0] for x in looks)])
     rank = min(_NEIGHBOURS, max(len(everything) // 2, 4))
-    for row in track(range(len(records)), "Looking for near-duplicates", brief=True):
-        bits, others = _nearest(looks[row], hashes, _NEIGHBOURS)
+    for row, look in enumerate(track(looks, "Looking for near-duplicates", brief=True)):
+        bits, others = _nearest(look.hashes, hashes, _NEIGHBOURS)
         close = np.argwhere((bits <= _ALIKE) & (others != (row if among_own else -1)))
         if not len(close):
             continue
-        usual = np.append(_nearest(looks[row, :1], everything, rank + 1)[0], [np.inf] * rank)[rank]
+        usual = np.append(_nearest(look.hashes[:1], everything, rank + 1)[0], [np.inf] * rank)[rank]
+        limit = min(usual - _MARGIN, _RE_ENCODED if look.is_plain else _ALIKE)
         best: dict[int, _Pair] = {}
         for view, place in sorted(close.tolist(), key=lambda at: bits[at[0], at[1]]):
             other, apart = int(others[view, place]), int(bits[view, place])
-            if other not in best and len(best) < _NEIGHBOURS:
-                best[other] = _Pair(row, other, _VIEWS[view], apart, apart <= usual - _MARGIN)
+            if (apart <= limit or view == 0) and len(best) < _NEIGHBOURS:
+                best.setdefault(other, _Pair(row, other, _VIEWS[view], apart, apart <= limit))
         yield from best.values()
 
 
@@ -268,14 +286,17 @@ def _nearest(queries: np.ndarray, hashes: np.ndarray, count: int) -> tuple[np.nd
 
 
 def _same_objects(record: Record, other: Record, pair: _Pair) -> bool | None:
-    """Whether most boxes of the two lie in the same places, or None if neither has a box."""
+    """Whether most boxes of the two agree in class and place, or None if neither has a box."""
     fewer, more = sorted(len(x["annotations"]) for x in (record, other))
     if not more or fewer < 0.7 * more:
         return False if more else None
     own, theirs = pair.view.of_boxes(record), _VIEWS[0].of_boxes(other)
-    # A bit of difference may stand for a pan by a thousandth of the image.
-    slack = 0.2 * np.tile(own[:, 2:] - own[:, :2], 2) + pair.bits / 1000
+    # Unless the camera is fixed, each bit may stand for a pan by a thousandth of the image.
+    slack = 0.2 * np.tile(own[:, 2:] - own[:, :2], 2) + pair.stands_out * pair.bits / 1000
     near = (np.abs(own[:, None] - theirs) <= slack[:, None]).all(2)
+    near &= np.equal.outer(
+        *([box["category_id"] for box in x["annotations"]] for x in (record, other))
+    )
     return bool(min(near.any(0).sum(), near.any(1).sum()) >= 0.7 * more)
 
 

@@ -14,6 +14,7 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.engine import DefaultTrainer, SimpleTrainer, TrainerBase
 from detectron2.utils import comm
+from detectron2.utils.events import EventWriter
 from detectron2.utils.logger import setup_logger
 from torch import nn
 from torch.optim import Optimizer
@@ -35,6 +36,7 @@ from .interruption import SaveOnSignal
 from .launch import broadcast_model
 from .monitor import LossMonitor
 from .update import Update
+from .writers import default_writers
 
 __all__ = ["IncrementalTrainer"]
 
@@ -172,6 +174,10 @@ class IncrementalTrainer(DefaultTrainer):
         self._seed = state.get("seed", self._seed)
         if "_trainer" in state:
             self.optimizer.load_state_dict(state["_trainer"]["optimizer"])
+
+    def build_writers(self) -> list[EventWriter]:
+        """Build Detectron2's writers, in a form that names its file when a disk is full."""
+        return default_writers(self.cfg.OUTPUT_DIR, self.max_iter)
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ..config_files import import_user_code, override
-from ..console import say
 from ..detector import Detector
 from ..engine.locks import locked
 from ..engine.plan import require_choices
@@ -111,7 +110,6 @@ def add(
         for note in review(old, lesson, out / "old_model.jpg"):
             logger.warning("%s", note)
         old.release()
-        say(f"The old model's detections are in {out / 'old_model.jpg'}")
 
     with locked(out):
         stage.train(resume, prepare)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..console import say
 from ..data.readers.dataset import Record
 from ..detector import Detector
 from ..evaluation.retention import CONFIDENT, STILL_FOUND
@@ -26,7 +27,8 @@ def review(old: Detector, lesson: Lesson, sheet: Path) -> list[str]:
     records = _sample(lesson.train, max(_PICTURES, 4 * len(lesson.new + lesson.known)))
     found = old.find(records, "Trying the old model")
     drawn = [draw_found(records, i, found, old.class_names) for i in range(min(len(records), 9))]
-    save_picture(contact_sheet([drawn[i : i + 3] for i in range(0, len(drawn), 3)]), sheet)
+    sheet = save_picture(contact_sheet([drawn[i : i + 3] for i in range(0, len(drawn), 3)]), sheet)
+    say(f"The old model's detections are in {sheet}")
     return doubts(found, Truth.of(records), lesson.class_names, len(old.class_names))
 
 

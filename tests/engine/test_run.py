@@ -42,7 +42,7 @@ def test_each_student_becomes_the_next_teacher(run, tmp_path, capsys):
     assert [len(folder.class_names) for folder in folders] == [3, 4, 5]
     assert [step["iterations"] for step in folders[2].steps] == [4, 3, 3]
     assert [step["new_classes"] for step in folders[2].steps][1:] == [["star"], ["triangle"]]
-    assert str(folders[1].weights) in (folders[2].path / "training.yaml").read_text()
+    assert "WEIGHTS: step1/model_final.pth" in (folders[2].path / "training.yaml").read_text()
     steps = results(out)["steps"]
     assert [list(row["per_class"]) for row in steps] == [x.class_names for x in folders]
     assert [row["forgetting"] is None for row in steps] == [True, False, False]
@@ -92,9 +92,9 @@ def test_another_training_never_takes_over_a_folder(run, tmp_path, capsys, argum
 def test_other_test_settings_evaluate_again_without_training(run, tmp_path):
     run()
     before, stored = stamps(tmp_path), tmp_path / "out/seed0/faster_ilod/step1/evaluation.json"
-    run("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.99)
+    run("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.01)
     assert stamps(tmp_path) == before
-    assert json.loads(stored.read_text())["inputs"]["MODEL.ROI_HEADS.SCORE_THRESH_TEST"] == 0.99
+    assert json.loads(stored.read_text())["inputs"]["MODEL.ROI_HEADS.SCORE_THRESH_TEST"] == 0.01
 
 
 def test_an_interrupted_protocol_goes_on_only_with_resume(run, tmp_path, monkeypatch):

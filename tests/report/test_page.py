@@ -162,7 +162,7 @@ def test_run_without_old_labels(tmp_path):
     (run / "link.jpg").symlink_to(tmp_path / "out.jpg")
     page = Page(run)
     text = " ".join(page.texts)
-    assert "keeps 75.0% of the old model's 4 confident detections in 1 picture." in text
+    assert "Retention is 75.0%, from the old model's 4 confident detections in 1 image." in text
     assert "nothing vouches for them: b." in text
     assert "a 4 75.0 b 0 n/a" in text
     assert "1.jpg lost a (2), b" in text
@@ -182,7 +182,7 @@ def test_single_step(tmp_path, scores):
     [
         (lambda text: text[:-9], "Invalid JSON"),
         (lambda text: "[]", "should be an object"),
-        (lambda text: '{"format_version": 2}', "upgrade ilod"),
+        (lambda text: '{"format_version": 3}', "upgrade ilod"),
         (lambda text: text.replace("80", '"80"'), "steps.0.per_class.a.AP50"),
         (lambda text: text.replace("80", "NaN"), "finite"),
     ],

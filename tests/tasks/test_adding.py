@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,8 +92,8 @@ def test_checked_pictures_are_never_trained_on(ilod_command, stock_model, scenes
     shutil.copy(scenes / "JPEGImages/trainval_0003.jpg", check / "renamed.jpg")
     Image.new("RGB", (40, 90)).save(check / "other.png")
     options = "--check", check, "--check", scenes, "--min-retention", "100", *QUICK
-    with pytest.raises(SystemExit) as stop:  # No score is high enough to vouch for anything.
-        silent = "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 1
+    with pytest.raises(SystemExit) as stop:  # With no proposal, nothing vouches for anything.
+        silent = "MODEL.PROPOSAL_GENERATOR.MIN_SIZE", 1000
         ilod_command("add", *stock_model, scenes, "--out", tmp_path / "out", *options, *silent)
     assert stop.value.code == 3
     trained = read(tmp_path / "out/split.json")["train"]
@@ -123,7 +124,7 @@ def test_train_holds_out_pictures_and_eval_keeps_to_them(ilod_command, scenes, t
     ilod_command("train", data, *settings, "--out", tmp_path / "out", *QUICK)
     split = read(tmp_path / "out/split.json")
     assert sorted(split["train"] + split["val"]) == [
-        x["file_name"] for x in load_dataset(data).records
+        Path(x["file_name"]).name for x in load_dataset(data).records
     ]
     assert 0 < len(split["val"]) < 8
     results = json.loads(ilod_command("eval", tmp_path / "out", data, "--json").out)
@@ -154,15 +155,48 @@ def test_retention_worked_by_hand():
     # The old model was wrong at 80, where the new labels show class 3.
     retention = Comparison.of(before, after, rows(Truth, (3, 80, 0))).retention(["a", "b", "c"], 1)
     assert retention["per_class"] == {
-        "a": {"retention": pytest.approx(200 / 3), "detections": 3},
-        "b": {"retention": 0, "detections": 1},
-        "c": {"retention": None, "detections": 0},
+        "a": {"retention": pytest.approx(200 / 3), "detections": 3, "taken_over": 0, "added": 0},
+        "b": {"retention": 0, "detections": 1, "taken_over": 1, "added": 0},
+        "c": {"retention": None, "detections": 0, "taken_over": 0, "added": 0},
     }
     assert (retention["retention"], retention["unseen"]) == (50, ["c"])
     assert not shortfalls(retention, 50)
     assert shortfalls(retention, 51) == ["50.0% overall"]
     retention["per_class"]["b"]["detections"] = 10
     assert shortfalls(retention, 50) == ["0.0% of 'b'"]
+
+
+def test_an_object_that_another_class_takes_over_is_lost():
+    before = rows(Found, (0, 0, 0.9), (0, 20, 0.9), (0, 40, 0.6), (1, 40, 0.8), (0, 60, 0.9))
+    after = rows(
+        Found,
+        *((0, 0, 0.35), (2, 0, 0.9)),  # Taken over, though the old class is still there.
+        *((0, 20, 0.9), (2, 20, 0.35)),
+        *((0, 40, 0.6), (1, 40, 0.8)),  # As it always was.
+        *((0, 60, 0.4), (1, 60, 0.7)),  # Taken over by an old class.
+    )
+    comparison = Comparison.of(before, after, rows(Truth), num_old=2)
+    assert comparison.kept.tolist() == [False, True, True, True, False]
+    retention = comparison.retention(["a", "b"], 1)
+    assert (retention["retention"], retention["taken_over"], retention["added"]) == (60, 2, 0)
+
+
+def test_false_boxes_of_a_new_class_on_old_images_count():
+    old = [(0, 20 * i, 0.9) for i in range(53)]
+    before, after = rows(Found, *old), rows(Found, *old, *((1, -20 * i, 0.8) for i in range(1, 48)))
+    retention = Comparison.of(before, after, rows(Truth), num_old=1).retention(["a"], 1)
+    assert (retention["retention"], retention["added"]) == (53, 47)
+    assert shortfalls(retention, 90) == ["53.0% overall"]
+    # In an image of the new class, its AP is the judge.
+    mixed = Comparison.of(before, after, rows(Truth, (1, -20, 0)), num_old=1)
+    assert mixed.retention(["a"], 1)["retention"] == 100
+
+
+def test_a_dropped_false_detection_is_no_loss_where_its_class_is_labelled():
+    before, after = rows(Found, (0, 0, 0.9), (0, 20, 0.9), (1, 40, 0.9)), rows(Found, (0, 0, 0.9))
+    comparison = Comparison.of(before, after, rows(Truth, (0, 0, 0)), np.array([[True, False]]))
+    by_class = comparison.retention(["a", "b"], 1)["per_class"]
+    assert [(x["retention"], x["detections"]) for x in by_class.values()] == [(100, 1), (0, 1)]
 
 
 def test_names_that_may_mean_something_else_are_questioned():
