@@ -10,6 +10,7 @@ Shapes: N images, V views of each, B bytes in a perceptual hash, G boxes.
 import hashlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -150,7 +151,7 @@ def twins(records: Sequence[Record], others: Sequence[Record]) -> np.ndarray:
     clear = np.array([not known.isdisjoint(own) for own in keys], bool)
     standing_out, agreeing = np.zeros((2, len(records)), bool)
     for pair in _alike(records, perceptual_hashes(others)[:, 0]):
-        agree = bool(_same_objects(records[pair.row], others[pair.other], pair))
+        agree = bool(_same_objects(records[pair.row], others[pair.other], pair, pair.stands_out))
         standing_out[pair.row] |= pair.stands_out
         agreeing[pair.row] |= agree
         clear[pair.row] |= agree and pair.stands_out
@@ -176,15 +177,15 @@ def resemble(records: Sequence[Record], hashes: np.ndarray) -> np.ndarray:
 
 
 def _unless_fixed_camera(records: Sequence[Record], found: np.ndarray) -> np.ndarray:
-    """Drop those of `found` whose look recurs among the records, always with other objects."""
+    """Drop those of `found` whose look recurs among the records, mostly with other objects."""
     if not found.any():
         return found
-    verdicts: dict[int, set[bool | None]] = {}
+    verdicts = defaultdict(list)
     for pair in _alike(records, perceptual_hashes(records, len(_VIEWS))[:, 0], among_own=True):
         if found[pair.row]:
             agree = _same_objects(records[pair.row], records[pair.other], pair)
-            verdicts.setdefault(pair.row, set()).add(agree)
-    found[[row for row, own in verdicts.items() if own - {None} == {False}]] = False
+            verdicts[pair.row] += [] if agree is None else [agree]
+    found[[row for row, own in verdicts.items() if sum(own) < 0.2 * len(own)]] = False
     return found
 
 
@@ -285,14 +286,18 @@ def _nearest(queries: np.ndarray, hashes: np.ndarray, count: int) -> tuple[np.nd
     return cv2.batchDistance(queries, hashes, cv2.CV_32S, normType=cv2.NORM_HAMMING, K=count)
 
 
-def _same_objects(record: Record, other: Record, pair: _Pair) -> bool | None:
-    """Whether most boxes of the two agree in class and place, or None if neither has a box."""
+def _same_objects(record: Record, other: Record, pair: _Pair, exactly: bool = False) -> bool | None:
+    """Whether most boxes of the two agree in class and place, or None if neither has a box.
+
+    They agree `exactly` in copies, and otherwise as they do in neighbouring frames.
+    """
     fewer, more = sorted(len(x["annotations"]) for x in (record, other))
     if not more or fewer < 0.7 * more:
         return False if more else None
     own, theirs = pair.view.of_boxes(record), _VIEWS[0].of_boxes(other)
     # Unless the camera is fixed, each bit may stand for a pan by a thousandth of the image.
-    slack = 0.2 * np.tile(own[:, 2:] - own[:, :2], 2) + pair.stands_out * pair.bits / 1000
+    sides = np.tile(own[:, 2:] - own[:, :2], 2)
+    slack = 0.05 * sides if exactly else 0.2 * sides + pair.stands_out * pair.bits / 1000
     near = (np.abs(own[:, None] - theirs) <= slack[:, None]).all(2)
     near &= np.equal.outer(
         *([box["category_id"] for box in x["annotations"]] for x in (record, other))
