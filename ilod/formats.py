@@ -2,7 +2,7 @@
 
 Since version 2, a model folder has seen.json and no absolute path, and its training.json hashes
 whole images and every method's code. Results have "evidence", and their retention has
-"taken_over", "added" and "held_out".
+"taken_over", "added" and "trial".
 """
 
 __all__ = ["FORMAT_VERSION"]

@@ -182,15 +182,14 @@ def print_outcome(results: dict[str, Any]) -> None:
     if retention := results.get("retention"):
         seen = [(name, x) for name, x in retention["per_class"].items() if x["detections"]]
         keys = "retention", "detections", "taken_over", "added"
-        images = "images kept out of this training" if retention["held_out"] else "TRAINING images"
         print_table(
-            f"Retention, in {retention['pictures']} {images}",
+            f"Retention, in {retention['pictures']} images kept out of the training",
             ["class", "retention, %", "old detections", "taken over", "added"],
             ([name, *map(x.get, keys)] for name, x in [*seen, ("all", retention)]),
         )
         print("Retention is kept / (old + added). Added: new detections in old-only images.")
-        if not retention["held_out"]:
-            print("It may be lower elsewhere. Pass --check with other images of the old classes.")
+        if retention["trial"]:
+            print("It is a trial model's. To measure the saved one, pass --check with old images.")
         if "mask_iou" in retention:
             print(
                 f"\nTheir masks have a mean IoU of {retention['mask_iou']:.3f} with the old ones."

@@ -13,6 +13,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import NamedTuple, TypeVar
@@ -44,8 +45,9 @@ _HASH_SIDE, _ALIKE = 12, 26
 _NEIGHBOURS = 32  # More images than this with one look are a fixed camera, or a long clip.
 _MARGIN = 18  # A pair stands out if it is this many bits closer than those neighbours.
 # The hash of an image that is nearly all plain background tells little but where its object is.
-# With fewer edges than this share of its pixels, only what re-encoding changes stands out.
-_PLAIN, _EDGE, _RE_ENCODED = 0.08, 4, 6
+# With fewer edges than this share of its pixels, only a flipped, turned or re-encoded copy
+# stands out.
+_PLAIN, _EDGE, _RE_ENCODED = 0.08, 4, 4
 _THUMBNAIL, _BORDER = 96, 8
 _RUNS = 14  # A single long clip is cut into this many, so that two make a validation split.
 
@@ -106,7 +108,7 @@ def source_picture(file_name: str) -> str:
 def duplicate_groups(records: Sequence[Record]) -> list[int]:
     """Group copies of an image, and neighbouring frames of a clip.
 
-    A chain of frames that takes in most of the data is cut into runs of consecutive file names, so
+    A chain of frames that takes in half of the data is cut into runs of consecutive file names, so
     that a single video can still be split. A missing file is known by its name alone.
 
     Returns:
@@ -124,7 +126,7 @@ def duplicate_groups(records: Sequence[Record]) -> list[int]:
             chained.append((rows[pair.row], rows[pair.other]))
 
     groups = _components(len(records), copies + clear + chained)
-    chain = np.flatnonzero(np.bincount(groups)[groups] > len(records) / 2).tolist()
+    chain = np.flatnonzero(np.bincount(groups)[groups] >= len(records) / 2).tolist()
     parts = _components(len(records), copies + clear)
     if np.bincount(parts).max(initial=0) > len(records) / 2:
         parts = _components(len(records), copies)
@@ -180,7 +182,7 @@ def _unless_fixed_camera(records: Sequence[Record], found: np.ndarray) -> np.nda
     """Drop those of `found` whose look recurs among the records, mostly with other objects."""
     if not found.any():
         return found
-    verdicts = defaultdict(list)
+    verdicts: dict[int, list[bool]] = defaultdict(list)
     for pair in _alike(records, perceptual_hashes(records, len(_VIEWS))[:, 0], among_own=True):
         if found[pair.row]:
             agree = _same_objects(records[pair.row], records[pair.other], pair)
@@ -240,18 +242,24 @@ def _looks(records: Sequence[Record], views: int) -> list[_Look]:
 def _look(path: str, count: int) -> _Look:
     content = content_hash(path)
     if content not in _LOOKS or len(_LOOKS[content].hashes) < count:
-        try:
-            grey = Image.fromarray(read_image(path)).convert("L")
-        except InputError:  # A user's own loader may read what we cannot. It resembles nothing.
-            noise = hashlib.shake_128(content.encode()).digest(_THUMBNAIL**2)
-            grey = Image.frombytes("L", (_THUMBNAIL,) * 2, noise)
-        thumbnail = np.asarray(grey.resize((_THUMBNAIL,) * 2, Image.Resampling.BOX))
+        thumbnail = _thumbnail(path)
         bordered = np.pad(thumbnail, _BORDER, "edge")
         views = (view.of_image(bordered) for view in _VIEWS[:count])
         bits = [imagehash.phash(view, _HASH_SIDE).hash.ravel() for view in views]
         edges = np.hypot(*np.gradient(thumbnail)) > _EDGE
         _LOOKS[content] = _Look(np.packbits(bits, 1), bool(edges.mean() < _PLAIN))
     return _LOOKS[content]
+
+
+def _thumbnail(path: str) -> np.ndarray:
+    """Small and grey. A blank image, or one that only a user's loader reads, resembles no other."""
+    with suppress(InputError):
+        grey = Image.fromarray(read_image(path)).convert("L")
+        pixels = np.asarray(grey.resize((_THUMBNAIL,) * 2, Image.Resampling.BOX))
+        if np.ptp(pixels) > _EDGE:
+            return pixels
+    noise = np.random.default_rng(int(content_hash(path), 16))
+    return noise.integers(256, size=(_THUMBNAIL,) * 2, dtype=np.uint8)
 
 
 def _alike(
@@ -264,7 +272,7 @@ def _alike(
     everything = hashes if among_own else np.vstack([hashes, *(x.hashes[0] for x in looks)])
     rank = min(_NEIGHBOURS, max(len(everything) // 2, 4))
     for row, look in enumerate(track(looks, "Looking for near-duplicates", brief=True)):
-        bits, others = _nearest(look.hashes, hashes, _NEIGHBOURS)
+        bits, others = _nearest(look.hashes[: 8 if look.is_plain else None], hashes, _NEIGHBOURS)
         close = np.argwhere((bits <= _ALIKE) & (others != (row if among_own else -1)))
         if not len(close):
             continue

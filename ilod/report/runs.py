@@ -74,7 +74,9 @@ class Kept(_Strict):
 
 class Retention(Kept):
     pictures: int
-    held_out: bool = True  # False if there were only training images to compare the models on.
+    trial: bool = (
+        False  # It is that of a like model, trained without the images it was measured on.
+    )
     per_class: dict[str, Kept]
     unseen: list[str] = []
     mask_iou: float | None = None

@@ -159,7 +159,11 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
         [
             ["classes", *(len(row["per_class"]) for row in models)],
             ["objects", *map(objects, models)],
-            *([title, *(supported(row, key) for row in models)] for title, key in keys.items()),
+            *(
+                [title, *cells]
+                for title, key in keys.items()
+                if set(cells := [supported(row, key) for row in models]) != {"n/a"}
+            ),
         ],
     )
     print(INTERVALS)

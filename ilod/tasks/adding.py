@@ -1,23 +1,31 @@
 """`ilod add`: teach a trained detector the classes of a data set, and measure what it forgot."""
 
+import json
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
 from ..config_files import import_user_code, override
+from ..console import say
 from ..detector import Detector
+from ..engine.launch import any_process
 from ..engine.locks import locked
 from ..engine.plan import require_choices
 from ..engine.publish import publish
 from ..errors import InputError
+from ..files import write_json
 from ..honoured import require_honoured
 from ..methods import get_method
 from ..model_files import find_model
 from ..model_folder import seen_by
 from ..settings import changed
-from .judging import judge, read_check, sets_to_judge
-from .lesson import prepare_lesson
+from .judging import JudgedSet, judge, read_check, sets_to_judge
+from .lesson import Lesson, prepare_lesson
 from .recipes import for_adding
 from .review import review
 from .training import AP_RULE, as_settings, following, lesson_stage, outcome, require_own_folder
@@ -112,7 +120,33 @@ def add(
         old.release()
 
     with locked(out):
-        stage.train(resume, prepare)
-        return publish(
-            out, outcome(stage, cfg.ILOD.METHOD) | judge(old, stage.detector(), sets, out)
-        )
+        trained = stage.train(resume, prepare)
+        if sets or lesson.trial is None:
+            verdict = judge(old, stage.detector(), sets, out)
+        else:
+            verdict = _judge_by_trial(old, cfg, lesson.trial, out, again=trained)
+        return publish(out, outcome(stage, cfg.ILOD.METHOD) | verdict)
+
+
+def _judge_by_trial(
+    old: Detector, cfg: CfgNode, trial: Lesson, out: Path, again: bool
+) -> dict[str, Any]:
+    """Retention on a model's own training images would flatter it.
+
+    So where every image was trained on, a second model is trained without some, measured on those,
+    and deleted.
+    """
+    stored, folder = out / "trial.json", out / ".trial"
+    if not any_process(again or not stored.is_file()):
+        return json.loads(stored.read_bytes())
+    say(f"Training once more without {len(trial.val)} images, to measure retention on those.")
+    stage = lesson_stage("Trial", changed(cfg, {"ILOD.PROTOTYPE_BATCHES": 0}), trial, folder)
+    stage.train(resume=True)
+    held = JudgedSet("held-out images", trial.val, trial.labelled, scored=False)
+    verdict = judge(old, stage.detector(), [held], out)
+    verdict["retention"]["trial"] = True
+    comm.synchronize()
+    if comm.is_main_process():
+        write_json(stored, verdict)
+        shutil.rmtree(folder)
+    return verdict

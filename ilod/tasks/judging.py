@@ -12,7 +12,7 @@ from ..console import say
 from ..data import IMAGE_SUFFIXES, Dataset, class_key, find_splits
 from ..data.catalog import register
 from ..data.identity import content_hashes
-from ..data.protocol import relabel, spread
+from ..data.protocol import relabel
 from ..data.readers.dataset import Record
 from ..data.readers.images import image_size
 from ..data.seen import Seen
@@ -30,7 +30,6 @@ from .lesson import Lesson
 __all__ = ["JudgedSet", "judge", "read_check", "sets_to_judge", "shortfalls"]
 
 _ENOUGH_DETECTIONS = 10
-_TRAINING_IMAGES = 100  # At most so many stand in, when there are no others to compare models on.
 
 
 @dataclass
@@ -41,7 +40,6 @@ class JudgedSet:
     records: list[Record]
     labelled: Sequence[str]  # The classes whose objects are all annotated.
     scored: bool = True  # For AP as well as for retention. Never if a step was trained on them.
-    held_out: bool = True  # From the training in hand.
 
 
 def read_check(path: str | Path, rename: Mapping[str, str]) -> Dataset:
@@ -59,7 +57,7 @@ def read_check(path: str | Path, rename: Mapping[str, str]) -> Dataset:
 
 
 def sets_to_judge(lesson: Lesson, checks: Mapping[str, Dataset], seen: Seen) -> list[JudgedSet]:
-    """Gather the validation images and those of --check or, if there are none, training images.
+    """Gather the validation images and those of --check.
 
     Args:
         lesson: the training in hand.
@@ -76,10 +74,7 @@ def sets_to_judge(lesson: Lesson, checks: Mapping[str, Dataset], seen: Seen) -> 
         title += f" ({len(sets) // 2 + 1})" * any(one.title == title for one in sets)
         sets.append(JudgedSet(title, with_groups(list(compress(records, ~trained))), labelled))
         sets.append(JudgedSet(title, list(compress(records, trained)), labelled, scored=False))
-    if sets := [one for one in sets if one.records]:
-        return sets
-    records = spread(lesson.train, _TRAINING_IMAGES)
-    return [JudgedSet("training images", records, lesson.known + lesson.new, False, False)]
+    return [one for one in sets if one.records]
 
 
 def judge(old: Detector, new: Detector, sets: Sequence[JudgedSet], out: Path) -> dict[str, Any]:
@@ -94,15 +89,15 @@ def judge(old: Detector, new: Detector, sets: Sequence[JudgedSet], out: Path) ->
 
     records = [record for one in sets for record in one.records]
     known = [set(map(class_key, one.labelled)) for one in sets]
-    complete = [[class_key(name) in own for name in new.class_names] for own in known]
-    labelled = np.repeat(complete, [len(one.records) for one in sets], 0)
+    complete = np.array([[class_key(name) in own for name in new.class_names] for own in known])
+    labelled = np.repeat(complete, [len(one.records) for one in sets], 0) if sets else False
     distinct = np.unique(content_hashes(records), return_index=True)[1]  # Sets may share images.
     before, after = (found[np.isin(found.image, distinct)] for found in (before, after))
     comparison = Comparison.of(before, after, Truth.of(records), labelled, len(old.class_names))
     retention = comparison.retention(old.class_names, len(distinct))
     return {
         "steps": list(map(without_thin_means, rows)),
-        "retention": retention | {"held_out": all(one.held_out for one in sets)},
+        "retention": retention | {"trial": False},
         "regressions": save_regressions(out, records, comparison, new.class_names),
     }
 

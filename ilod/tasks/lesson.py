@@ -47,6 +47,7 @@ class Lesson:
     val: list[Record]  # With the labels of every class of the model, chosen or not.
     labelled: list[str]  # The classes that the validation data is annotated for.
     root: Path  # The training data's folder.
+    trial: "Lesson | None" = None  # With the images held out that were too few for an AP.
 
     def register(self, out: Path, ap_rule: str) -> tuple[str, str]:
         """Put both sides in Detectron2's catalog, and return their names."""
@@ -133,8 +134,9 @@ def prepare_lesson(
     train = [own for own, full in pairs if own["annotations"] or not full["annotations"]]
     if others := len(dataset.records) - len(train):
         say(f"Leaving out {others} images that have labels of ignored classes only.")
+    rest, enough = train, True
     if validation is None:
-        train, held = _split(train, seen, seed, len(old_classes) if new else 0)
+        rest, held, enough = _split(train, seen, seed, len(old_classes) if new else 0)
         files = {record["file_name"] for record in held}
         records = [record for record in dataset.records if record["file_name"] in files]
         labelled, validation = labelled_classes(dataset), replace(dataset, records=records)
@@ -142,13 +144,17 @@ def prepare_lesson(
         labelled = [*chosen, *labelled_classes(validation)]
     require_readable([*train, *validation.records, *(x for one in withheld for x in one.records)])
     records, root = with_groups(relabel(validation, names)), dataset.root.absolute()
-    return Lesson(names, new, known, ignored, train, records, labelled, root)
+    lesson = Lesson(names, new, known, ignored, rest, records, labelled, root)
+    if enough:
+        return lesson
+    say("Too few objects could be held out to measure AP, so every image is trained on.")
+    return replace(lesson, train=train, val=[], trial=lesson if records else None)
 
 
 def _split(
     records: list[Record], seen: Seen, seed: int, first_taught: int
-) -> tuple[list[Record], list[Record]]:
-    """Hold out images that no step has seen, unless they would be too few to judge by."""
+) -> tuple[list[Record], list[Record], bool]:
+    """Hold out images that no step has seen, and say whether they are enough to judge by."""
     keep = list(compress(records, seen.among(records)))
     if keep:
         say(f"Not validating on {len(keep)} images that an earlier step was trained on.")
@@ -159,9 +165,8 @@ def _split(
             for x in held
         ]
         if is_enough(sum(counts), sum(map(bool, counts))):
-            return train, held
-    say("Too few objects could be held out to measure AP, so every image is trained on.")
-    return records, []
+            return train, held, True
+    return *hold_out(records, HELD_OUT[0], seed, keep), False
 
 
 def _common_folder(files: Sequence[str]) -> str:

@@ -131,9 +131,16 @@ def test_fixed_cameras_get_a_validation_split(photos, save, cameras):
         image.paste(Image.open(photos[100 + index]["file_name"]).resize((36, 36)), (x, y))
         records.append(save(image, f"{index}.jpg", [[x, y, x + 36, y + 36]]))
     assert 12 <= len(hold_out(records, 0.15, 0)[1]) <= 21  # Of four cameras, one.
-    assert twins(records[:60], records[60:]).sum() <= 4
-    assert Seen.of(files(records[:60])).among(records[60:]).sum() <= 2
+    assert twins(records[:60], records[60:]).sum() <= 6  # Objects in the same place by chance.
+    # Without the seen images' boxes, an object that is in the same place by chance looks seen.
+    assert Seen.of(files(records[:60])).among(records[60:]).sum() <= 5
     assert Seen.of(files(records[:60])).among(records[:60]).all()
+
+
+def test_blank_images_are_not_alike(save):
+    blanks = [save(Image.new("RGB", (50, 50), x), f"{x}.png", []) for x in ("red", "blue", "tan")]
+    assert duplicate_groups(blanks) == sorted(set(duplicate_groups(blanks)))
+    assert not twins(blanks[:2], blanks[2:]).any()
 
 
 def test_what_must_be_kept_is_never_held_out(photos):

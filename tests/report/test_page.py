@@ -162,7 +162,7 @@ def test_run_without_old_labels(tmp_path):
     (run / "link.jpg").symlink_to(tmp_path / "out.jpg")
     page = Page(run)
     text = " ".join(page.texts)
-    assert "Retention is 75.0%, from the old model's 4 confident detections in 1 image." in text
+    assert "Retention is 75.0% for the old model's 4 confident detections in 1 image." in text
     assert "nothing vouches for them: b." in text
     assert "a 4 75.0 b 0 n/a" in text
     assert "1.jpg lost a (2), b" in text

@@ -77,9 +77,13 @@ def test_eval_follows_the_ap_rule(flow, scenes):
 def test_five_images_are_all_trained_on_and_give_no_headline(ilod_command, stock_model, tmp_path):
     data, out = loose(tmp_path / "data", 5, ".bmp"), tmp_path / "out"
     printed = ilod_command("add", *stock_model, data, "--out", out, "--iters", 1).out
-    assert "no AP" in printed and "TRAINING images" in printed
+    assert "no AP" in printed and "trial model" in printed
     assert [len(side) for side in read(out / "split.json").values()] == [5, 0]
-    assert read(out / "results.json")["steps"] == []
+    results = read(out / "results.json")
+    assert (results["steps"], results["retention"]["pictures"]) == ([], 2)  # Each class is in one.
+    assert list(out.rglob("*.pth")) == [out / "model_final.pth"]
+    assert "Trial" not in ilod_command("add", *stock_model, data, "--out", out, "--iters", 1).err
+    assert read(out / "results.json") == results
     with pytest.raises(InputError, match="trained on all of these images"):
         ilod.evaluate(out, data)
 
@@ -88,6 +92,13 @@ def test_five_images_are_all_trained_on_and_give_no_headline(ilod_command, stock
     image.save(data / "a_0000.bmp")
     with pytest.raises(SystemExit, match="the data was"):
         ilod_command("add", *stock_model, data, "--out", out, "--iters", 1)
+
+
+def test_one_image_can_be_added_but_vouches_for_nothing(ilod_command, stock_model, tmp_path):
+    options = "--out", tmp_path / "out", "--iters", 1, "--min-retention", 1
+    with pytest.raises(SystemExit, match=r"^3$"):
+        ilod_command("add", *stock_model, loose(tmp_path / "data", 1), *options)
+    assert read(tmp_path / "out/results.json")["retention"]["retention"] is None
 
 
 def test_a_mean_over_too_few_objects_is_not_given(ilod_command, stock_model, scenes, tmp_path):
