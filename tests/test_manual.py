@@ -6,9 +6,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from detectron2.config import get_cfg
-from detectron2.data import DatasetMapper, build_detection_train_loader
+from detectron2.data import DatasetCatalog, DatasetMapper, build_detection_train_loader
 from detectron2.engine import DefaultTrainer
 
 from ilod import add_ilod_config
@@ -61,6 +62,7 @@ def test_the_tutorial(folder):
     register(
         "mine", lambda: training_records(load_dataset("my_data"), ["star"], ["star"]), ["star"]
     )
+    starred = {record["file_name"] for record in DatasetCatalog.get("mine")}
     cfg = get_cfg()
     cfg.merge_from_file("first/config.yaml")
     own = ["DATASETS.TRAIN", ("mine",), "DATASETS.TEST", ("mine",), "DATALOADER.NUM_WORKERS", 0]
@@ -68,6 +70,9 @@ def test_the_tutorial(folder):
     exec(pipeline, {"cfg": cfg, "MyTrainer": MyTrainer})
     assert {box["category_id"] for record in mapped for box in record["annotations"]} == {3}
     assert ModelFolder(Path("pipeline")).class_names == ["circle", "square", "triangle", "star"]
+    records = load_dataset("my_data").records
+    before, after = (ModelFolder(Path(x)).seen.among(records) for x in ("first", "pipeline"))
+    assert (after == before | np.isin([x["file_name"] for x in records], list(starred))).all()
 
 
 def test_a_protocol_of_ones_own(folder):

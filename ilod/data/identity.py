@@ -295,13 +295,15 @@ def _nearest(queries: np.ndarray, hashes: np.ndarray, count: int) -> tuple[np.nd
 
 
 def _same_objects(record: Record, other: Record, pair: _Pair, exactly: bool = False) -> bool | None:
-    """Whether most boxes of the two agree in class and place, or None if neither has a box.
+    """Whether most boxes of the two agree in class and place, or None if they cannot say.
 
     They agree `exactly` in copies, and otherwise as they do in neighbouring frames.
     """
     fewer, more = sorted(len(x["annotations"]) for x in (record, other))
     if not more or fewer < 0.7 * more:
         return False if more else None
+    if not all("width" in x for x in (record, other)):
+        return None
     own, theirs = pair.view.of_boxes(record), _VIEWS[0].of_boxes(other)
     # Unless the camera is fixed, each bit may stand for a pan by a thousandth of the image.
     sides = np.tile(own[:, 2:] - own[:, :2], 2)

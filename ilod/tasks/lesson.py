@@ -39,6 +39,8 @@ HELD_OUT = 0.15, 0.3  # The second share is for when the first has too few objec
 
 @dataclass
 class Lesson:
+    """The classes and the images of one `train` or `add`."""
+
     class_names: list[str]  # The model's, afterwards. The records' ids index these.
     new: list[str]
     known: list[str]  # Labelled here, and already the model's.

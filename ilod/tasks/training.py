@@ -88,6 +88,7 @@ def following(
 
 
 def outcome(stage: Stage, method: str | None) -> dict[str, Any]:
+    """Return the entries of results.json that describe a training."""
     cfg = stage.cfg
     return {
         "method": method,
@@ -110,6 +111,7 @@ def require_own_folder(out: str | Path) -> Path:
 
 
 def lesson_stage(title: str, cfg: CfgNode, lesson: Lesson, out: Path, **options: Any) -> Stage:
+    """Register a lesson's datasets, and return the stage that trains on them into `out`."""
     train, val = lesson.register(out, cfg.ILOD.PROTOCOL.AP_RULE)
     values = {
         "DATASETS.TRAIN": (train,),

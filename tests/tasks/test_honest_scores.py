@@ -15,6 +15,7 @@ from ilod import InputError
 from ilod.data import load_dataset
 from ilod.demo.scenes import draw_scenes
 from ilod.detector import Detector
+from ilod.engine.plan import FAST_RCNN
 from ilod.model_folder import ModelFolder
 from ilod.settings import lookup
 
@@ -168,6 +169,16 @@ def test_a_setting_without_effect_is_refused(ilod_command, scenes, tmp_path, com
 def test_original_ilod_is_refused_for_a_model_with_an_rpn(scenes, tmp_path):
     with pytest.raises(InputError, match="has an RPN"):
         ilod.add(VERSION_1, scenes, tmp_path / "out", method="original_ilod")
+
+
+def test_original_ilod_adds_to_a_fast_rcnn(scenes, tmp_path):
+    cfg = tiny.config(values=FAST_RCNN | {"MODEL.META_ARCHITECTURE": "GeneralizedRCNN"})
+    (config := tmp_path / "config.yaml").write_text(cfg.dump())
+    options = {"config": config, "class_names": list("abc"), "classes": ["star"], "iters": 1}
+    settings = ["ILOD.PROPOSALS.CACHE_DIR", str(tmp_path / "cache"), "ILOD.PROPOSALS.COUNT", 30]
+    weights, out = tiny.checkpoint(tmp_path, cfg), tmp_path / "out"
+    results = ilod.add(weights, scenes, out, method="original_ilod", settings=settings, **options)
+    assert results["steps"][1]["proposals"] == "EdgeBoxes on gradient edges"
 
 
 @pytest.mark.parametrize("command", ["train", "eval"])
