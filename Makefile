@@ -28,6 +28,7 @@ lint: env
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	"$(ENV)/bin/lint-imports" --no-cache
 
 env: .conda/.ilod-installed
 

@@ -39,6 +39,7 @@ setup(
         "dev": [
             *EXPORT,
             "hypothesis>=6.100,<7",
+            "import-linter>=2.3,<3",
             "mypy>=2.5,<2.6",
             "pytest>=9,<10",
             "ruff>=0.17,<0.18",

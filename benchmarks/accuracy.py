@@ -17,16 +17,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from detectron2.config import CfgNode
 
 from ilod.cli.guard import plain_errors
-from ilod.config_files import load_config
-from ilod.console import say, setup_logging
-from ilod.engine.plan import plan
-from ilod.engine.provenance import training_inputs
-from ilod.engine.run import run
-from ilod.files import write_json, write_text
+from ilod.config.keys import changed
+from ilod.config.loading import load_config
+from ilod.experiment.plan import plan
+from ilod.experiment.provenance import training_inputs
+from ilod.experiment.run import run
 from ilod.methods import get_method
 from ilod.report.series import estimate
 from ilod.report.terminal import cell
-from ilod.settings import changed
+from ilod.utils.console import say, setup_logging
+from ilod.utils.files import write_json, write_text
 
 PROTOCOLS = ["15+5", "10+10", "15+1x5", "10+2x5", "5+5x3", "19+1"]
 METHODS = ["finetune", "faster_ilod", "mma", "completion", "joint"]

@@ -20,10 +20,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from ilod.cli.guard import plain_errors
-from ilod.config_files import SHIPPED, load_config
-from ilod.console import setup_logging
-from ilod.demo.scenes import draw_scenes
-from ilod.engine.run import run
+from ilod.commands.demo.scenes import draw_scenes
+from ilod.config.loading import SHIPPED, load_config
+from ilod.experiment.run import run
+from ilod.utils.console import setup_logging
 
 SETTINGS = {
     "MODEL.DEVICE": "cpu",

@@ -4,11 +4,10 @@
 The real code runs on `device="cuda"`, and each allocation goes through a model of PyTorch's caching
 allocator (tests/simulated_gpu). The card has `--gigabytes`, of which `--overhead` are set aside for
 the CUDA context and cuDNN's workspaces. The cache of images is taken to be full, and the host to be
-the bottleneck, so that graphs are captured wherever there is room. Convolutions are not computed.
+the bottleneck, so that graphs are captured wherever there is room. Nothing large is computed.
 """
 
 import argparse
-import logging
 import sys
 import tempfile
 from collections.abc import Callable
@@ -23,18 +22,18 @@ from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.structures import Boxes, Instances
 
-from ilod.config_files import SHIPPED, load_config
+from ilod.checkpoint.model_files import find_model
+from ilod.commands.recipes import for_adding
+from ilod.config.keys import changed
+from ilod.config.loading import SHIPPED, load_config
+from ilod.data.images import resized_shape
 from ilod.data.loaders import image_cache_bytes
-from ilod.data.pictures import resized_shape
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
-from ilod.gpu_memory import IMAGE_CACHES
-from ilod.kernels import select_kernels
-from ilod.model_files import find_model
-from ilod.rcnn import build_incremental
+from ilod.modeling.kernels import select_kernels
+from ilod.modeling.meta_arch import build_incremental
 from ilod.report.terminal import print_table
-from ilod.settings import changed
-from ilod.tasks.recipes import for_adding
+from ilod.utils.gpu_memory import IMAGE_CACHES
 from simulated_gpu import GB, SimulatedGPU
 
 ZOO = {"FPN": "faster_rcnn_R_50_FPN_3x", "C4": "faster_rcnn_R_50_C4_3x"}
@@ -112,7 +111,6 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=8)
     parser.add_argument("--overhead", type=float, default=1, metavar="GB")
     args = parser.parse_args()
-    logging.getLogger("ilod").setLevel(logging.ERROR)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for name, make_config in recipes(Path(scratch)).items():

@@ -18,11 +18,11 @@ from detectron2.engine.hooks import CallbackHook
 from benchmarks.faults import SETTINGS
 from ilod import IncrementalTrainer
 from ilod.cli.guard import plain_errors
-from ilod.config_files import SHIPPED, load_config
-from ilod.console import setup_logging
-from ilod.devices import default_device
-from ilod.engine.plan import plan
-from ilod.settings import changed
+from ilod.config.keys import changed
+from ilod.config.loading import SHIPPED, load_config
+from ilod.experiment.plan import plan
+from ilod.utils.console import setup_logging
+from ilod.utils.devices import default_device
 
 
 def report(when: str) -> None:

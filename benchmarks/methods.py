@@ -17,7 +17,7 @@ from benchmarks.workload import OLD, Case, Workload, add_arguments
 from ilod.cli.guard import plain_errors
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
-from ilod.prototypes import collect_prototypes
+from ilod.methods.prototypes import collect_prototypes
 from ilod.report.terminal import print_table
 
 METHODS = ["faster_ilod", "completion", "mma", "finetune"]

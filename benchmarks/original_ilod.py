@@ -12,18 +12,18 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.measure import Runner, side_by_side
-from ilod.analysis.published import DETECTION_MS
 from ilod.cli.guard import plain_errors
-from ilod.config_files import load_config
-from ilod.console import setup_logging, track
+from ilod.commands.datasets import load_for_testing
+from ilod.commands.paper.published import DETECTION_MS
+from ilod.config.keys import changed
+from ilod.config.loading import load_config
 from ilod.data.protocol import spread
 from ilod.data.readers.images import read_image
-from ilod.detector import Detector
-from ilod.engine.plan import FAST_RCNN
 from ilod.evaluation.recall import proposal_recall
+from ilod.experiment.plan import FAST_RCNN
+from ilod.predictor import Detector
 from ilod.report.terminal import print_table
-from ilod.settings import changed
-from ilod.tasks.labels import load_for_testing
+from ilod.utils.console import setup_logging, track
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:

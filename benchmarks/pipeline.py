@@ -21,10 +21,10 @@ from benchmarks.speed import QUICK_CASES, ours
 from benchmarks.workload import ALL, Case, Workload, add_arguments
 from ilod import IncrementalTrainer
 from ilod.cli.guard import plain_errors
-from ilod.console import setup_logging
 from ilod.data.catalog import register
 from ilod.engine.progress import ProgressHook
 from ilod.report.terminal import print_table
+from ilod.utils.console import setup_logging
 
 WARM_UP = 10
 

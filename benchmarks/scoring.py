@@ -24,12 +24,12 @@ from ilod.data.catalog import register
 from ilod.data.readers.dataset import Record
 from ilod.evaluation.breakdown import error_breakdown
 from ilod.evaluation.coco import build_evaluator
+from ilod.evaluation.detections import Detections, GroundTruth
 from ilod.evaluation.recall import proposal_recall
 from ilod.evaluation.retention import Comparison
-from ilod.evaluation.rows import Found, Truth
 
 
-def dense_scenes(images: int, objects: int = 290) -> tuple[list[Record], Found]:
+def dense_scenes(images: int, objects: int = 290) -> tuple[list[Record], Detections]:
     """Make records of two classes on a grid, and detections that find each object and then some."""
     random, records, found = np.random.default_rng(0), [], []
     classes, rows = np.arange(objects) % 2, np.arange(objects * 3 // 2) % objects
@@ -43,11 +43,11 @@ def dense_scenes(images: int, objects: int = 290) -> tuple[list[Record], Found]:
         records.append({"file_name": f"{image}.jpg", "image_id": image, "annotations": annotations})
         noisy = (boxes[rows] + random.normal(0, 2, (len(rows), 4))).astype(np.float32)
         scores = np.sort(random.random(len(rows)))[::-1]
-        found.append(Found(np.full(len(rows), image), classes[rows], noisy, scores))
-    return records, Found.join(found)
+        found.append(Detections(np.full(len(rows), image), classes[rows], noisy, scores))
+    return records, Detections.join(found)
 
 
-def score(records: list[Record], found: Found, rule: str) -> dict[str, float]:
+def score(records: list[Record], found: Detections, rule: str) -> dict[str, float]:
     """Run the evaluator of an AP rule, with its intervals and error breakdown, for its means."""
     register("dense", records.copy, ["a", "b"], num_base_classes=1, ap_rule=rule)
     evaluator = build_evaluator("dense")
@@ -78,7 +78,7 @@ def main() -> None:
         records, found = dense_scenes(images)
         register("dense", records.copy, ["a", "b"])
         standard = DatasetCatalog.get("dense")
-        truth, proposals = Truth.of(standard), np.split(found.boxes, images)
+        truth, proposals = GroundTruth.of(standard), np.split(found.boxes, images)
         measures: dict[str, Callable[[], Any]] = {
             "AP, COCO's rule": partial(score, records, found, "coco"),
             "AP, VOC's rule": partial(score, records, found, "voc"),

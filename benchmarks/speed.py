@@ -26,17 +26,17 @@ from detectron2.utils.events import EventStorage
 
 from benchmarks.measure import Runner, milliseconds, side_by_side, warmed
 from benchmarks.workload import Case, Workload, add_arguments, stock_copy
+from ilod.checkpoint.weights import read_checkpoint
 from ilod.cli.guard import plain_errors
-from ilod.console import say
-from ilod.devices import on_device
 from ilod.engine.checkpointer import detector_state
 from ilod.engine.monitor import LossMonitor
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
 from ilod.errors import is_out_of_memory
-from ilod.kernels import select_dtype
+from ilod.modeling.kernels import select_dtype
 from ilod.report.terminal import print_table
-from ilod.weights import read_checkpoint
+from ilod.utils.console import say
+from ilod.utils.devices import on_device
 
 FULL = (800, 1067)
 QUICK_CASES = [Case("train", "small", (224, 299), 4, 64)]

@@ -16,17 +16,17 @@ from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN, build_model
 from detectron2.structures import Boxes, Instances
 
-from ilod.config_files import SHIPPED, load_config
+from ilod.checkpoint.weights import count_classes, load_strictly, read_checkpoint
+from ilod.commands.demo.scenes import draw_scenes
+from ilod.config.keys import changed
+from ilod.config.loading import SHIPPED, load_config
 from ilod.data import load_dataset, read_image
+from ilod.data.images import resize
 from ilod.data.loaders import xyxy
-from ilod.data.pictures import resize
 from ilod.data.protocol import training_records
-from ilod.demo.scenes import draw_scenes
 from ilod.engine.checkpointer import detector_state
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
-from ilod.settings import changed
-from ilod.weights import count_classes, load_strictly, read_checkpoint
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 OLD, ALL = 15, 20

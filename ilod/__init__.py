@@ -11,19 +11,20 @@ from .errors import InputError
 
 __version__ = "0.1.0"
 
-# Where each public name lives.
+# The module that defines each public name.
 _HOMES = {
-    "Detector": "detector",
-    "IncrementalRCNN": "rcnn",
+    "Detector": "predictor",
+    "IncrementalRCNN": "modeling.meta_arch",
     "IncrementalTrainer": "engine.trainer",
     "Method": "methods",
-    "add": "tasks.adding",
-    "add_ilod_config": "config",
-    "evaluate": "tasks.evaluating",
-    "export_to": "tasks.exporting",
-    "predict": "tasks.predicting",
+    "SplitBackbone": "modeling.backbone",
+    "add": "commands.add",
+    "add_ilod_config": "registration",
+    "evaluate": "commands.evaluate",
+    "export_to": "commands.export",
+    "predict": "commands.predict",
     "register_method": "methods",
-    "train": "tasks.training",
+    "train": "commands.train",
     "with_old_classes": "data.catalog",
 }
 __all__ = ["InputError", "require_detectron2", *_HOMES]
@@ -47,5 +48,5 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_detectron2()
-    import_module(".config", __name__)  # Registers the model, the methods and the splits.
+    import_module(".registration", __name__)
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -12,9 +12,9 @@ def no_hidden_fallback(request):
     """A broken fast kernel would pass every test, since its plain form takes over."""
     handler, logged = logging.Handler(), []
     handler.emit = lambda record: logged.append(record.getMessage())
-    logging.getLogger("ilod.kernels").addHandler(handler)
+    logging.getLogger("ilod.modeling.kernels").addHandler(handler)
     yield
-    logging.getLogger("ilod.kernels").removeHandler(handler)
+    logging.getLogger("ilod.modeling.kernels").removeHandler(handler)
     assert request.node.get_closest_marker("expects_fallback") or logged == []
 
 
@@ -47,7 +47,7 @@ def unpacked(shared, tmp_path_factory):
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     """A drawn data set in VOC's layout, with five classes."""
-    from ilod.demo.scenes import draw_scenes
+    from ilod.commands.demo.scenes import draw_scenes
 
     root = tmp_path_factory.mktemp("data") / "scenes"
     draw_scenes(root, {"trainval": 16, "test": 6})

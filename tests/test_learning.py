@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tiny
-from ilod.config_files import load_config
-from ilod.demo.scenes import CLASSES, draw_scenes
-from ilod.engine.run import run
+from ilod.commands.demo.scenes import CLASSES, draw_scenes
+from ilod.config.loading import load_config
+from ilod.experiment.run import run
 
 # Three narrow stages of a ResNet, trained from scratch on scenes at half their size.
 SETTINGS = {

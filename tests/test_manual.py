@@ -13,13 +13,13 @@ from detectron2.data import DatasetCatalog, DatasetMapper, build_detection_train
 from detectron2.engine import DefaultTrainer
 
 from ilod import add_ilod_config
+from ilod.checkpoint.model_folder import ModelFolder
 from ilod.cli.main import main
+from ilod.config.keys import flatten
 from ilod.data import load_dataset
 from ilod.data.catalog import register
 from ilod.data.protocol import training_records
 from ilod.methods import METHODS
-from ilod.model_folder import ModelFolder
-from ilod.settings import flatten
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORT = ["MODEL.WEIGHTS", "", "SOLVER.MAX_ITER", "2", "INPUT.MIN_SIZE_TEST", "64"]
@@ -82,8 +82,8 @@ def test_a_protocol_of_ones_own(folder):
 
 
 def test_the_config_reference_has_every_key_and_its_default(monkeypatch):
-    built_in = {name: x for name, x in METHODS.items() if x.__module__.startswith("ilod.")}
-    monkeypatch.setattr("ilod.config.METHODS", built_in)
+    for name in [name for name, x in METHODS.items() if not x.__module__.startswith("ilod.")]:
+        monkeypatch.delitem(METHODS, name)
     add_ilod_config(cfg := get_cfg())
     rows = re.findall(
         r"^\| `(ILOD\S+)` \| (?:`(.*?)` )?\|", (ROOT / "docs/config.md").read_text(), re.M

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ilod import InputError
+from ilod.checkpoint.weights import grow_head
 from ilod.data import load_dataset
 from ilod.data.protocol import Protocol
 from ilod.evaluation.ap import Metric, voc_matches
-from ilod.evaluation.rows import Found, Truth
-from ilod.weights import grow_head
+from ilod.evaluation.detections import Detections, GroundTruth
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 
@@ -149,7 +149,10 @@ def test_ap_equals_detectron2s_voc_eval(objects, detections):
         return image.astype(int), 0 * image, boxes.reshape(-1, 4).astype(np.float32), last
 
     *boxes, difficult = columns([*objects, (0, (1, 1, 7, 7), False)])
-    truth, found = Truth(*boxes, difficult, difficult & False), Found(*columns(detections))
+    truth, found = (
+        GroundTruth(*boxes, difficult, difficult & False),
+        Detections(*columns(detections)),
+    )
     with tempfile.TemporaryDirectory() as folder:
         for image in range(3):
             own = truth[truth.image == image]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ilod
-from ilod.model_folder import ModelFolder
-from ilod.prototypes import Prototypes
+from ilod.checkpoint.model_folder import ModelFolder
+from ilod.methods.prototypes import Prototypes
 
 VERSION_1 = Path(__file__).parent / "stored/version1"
 

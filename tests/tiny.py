@@ -10,8 +10,9 @@ from detectron2.modeling.roi_heads import roi_heads as stock_heads
 from detectron2.structures import Boxes, Instances
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ilod.config_files import SHIPPED, load_config
-from ilod.settings import changed
+import ilod.registration  # noqa: F401
+from ilod.config.keys import changed
+from ilod.config.loading import SHIPPED, load_config
 
 SETTINGS = {
     "MODEL.DEVICE": "cpu",

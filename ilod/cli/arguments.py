@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import __version__
-from ..analysis.published import EXPERIMENTS
+from ..commands.paper.published import EXPERIMENTS
 
 __all__ = ["parse"]
 
@@ -42,7 +42,7 @@ def parse(argv: list[str]) -> Namespace:
 def _is_key(word: str) -> bool:
     """Whether a word is spelt as a config key, and is not a file such as IMG_1.JPG."""
     from ..data import IMAGE_SUFFIXES
-    from ..tasks.video import VIDEO_SUFFIXES
+    from ..data.video import VIDEO_SUFFIXES
 
     is_file = word.lower().endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)) or os.path.exists(word)
     return not is_file and re.fullmatch(r"[A-Z_]+(\.[A-Z0-9_]+)*", word) is not None

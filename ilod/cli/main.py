@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> None:
     if "rename" in arguments:
         arguments["rename"] = dict(arguments["rename"] or ())
     with plain_errors():
-        from ..console import setup_logging
+        from ..utils.console import setup_logging
 
         setup_logging()
         command = globals()[f"_{arguments.pop('command')}"]
@@ -71,7 +71,7 @@ def _print_json(value: Any) -> None:
 
 def _demo(out: Path, settings: list[str]) -> None:
     ilod.require_detectron2()
-    from ..demo.story import run_demo
+    from ..commands.demo.run import run_demo
     from ..report.terminal import print_results
 
     runs, (comparison, page) = run_demo(out, settings)
@@ -87,7 +87,7 @@ def _inspect(
 
     if model["model"]:
         detector = ilod.Detector.open(**model)
-        from ..analysis.unlabelled import inspect_with_model
+        from ..commands.inspect import inspect_with_model
 
         summary = inspect_with_model(data, detector, split, new)
     elif any(model.values()):
@@ -99,7 +99,7 @@ def _inspect(
 
 def _analyze(json: bool, **arguments: Any) -> None:
     ilod.require_detectron2()
-    from ..analysis.rpn import analyze
+    from ..commands.analyze.rpn import analyze
     from .printing import print_analysis
 
     (_print_json if json else print_analysis)(analyze(**arguments))
@@ -107,7 +107,7 @@ def _analyze(json: bool, **arguments: Any) -> None:
 
 def _paper(**arguments: Any) -> None:
     ilod.require_detectron2()
-    from ..analysis.paper import reproduce
+    from ..commands.paper.reproduce import reproduce
     from .printing import print_comparison
 
     print_comparison(reproduce(**arguments))
@@ -121,7 +121,7 @@ def _train(**arguments: Any) -> None:
 
 def _add(min_retention: float | None, **arguments: Any) -> None:
     results = ilod.add(**arguments)
-    from ..tasks.judging import shortfalls
+    from ..commands.comparison import shortfalls
     from .printing import print_outcome
 
     print_outcome(results)
@@ -139,8 +139,8 @@ def _eval(json: bool, ap_rule: str | None, **arguments: Any) -> None:
 
 def _predict(json: bool, out: str | None, **arguments: Any) -> None:
     ilod.require_detectron2()
+    from ..commands.predict import stream_predictions
     from ..evaluation.retention import CONFIDENT
-    from ..tasks.predicting import stream_predictions
     from .predictions import print_entries
 
     out, threshold = out or (None if json else "predictions"), arguments["threshold"]

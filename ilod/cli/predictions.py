@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from ..files import listing
+from ..utils.files import listing
 from .printing import print_table
 
 __all__ = ["print_entries"]

@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from ..analysis.published import ANCHORS, UNLABELLED
+from ..commands.paper.published import ANCHORS, UNLABELLED
 from ..report.terminal import (
     INTERVALS,
     ap_unit,

@@ -22,8 +22,8 @@ def in_every_process(
 ) -> None:
     """Only the first process prints. `command` must be picklable."""
     require_detectron2()
-    from ..devices import chosen_device
     from ..engine.launch import launch
+    from ..utils.devices import chosen_device
 
     device = chosen_device(settings)
     if ":" in device and max(num_gpus, int(os.getenv("LOCAL_WORLD_SIZE", "1"))) > 1:
@@ -44,7 +44,7 @@ def in_every_process(
 def _quietly_unless_first(command: Callable[[], None]) -> None:
     from detectron2.utils import comm
 
-    from ..console import setup_logging
+    from ..utils.console import setup_logging
 
     with plain_errors(), contextlib.ExitStack() as stack:
         setup_logging(quiet=not comm.is_main_process())

@@ -34,10 +34,10 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _work(args: Namespace) -> None:
-    from ..config_files import load_config
-    from ..console import say
-    from ..engine.run import run
+    from ..config.loading import load_config
+    from ..experiment.run import run
     from ..report.terminal import print_results
+    from ..utils.console import say
 
     cfg = load_config(args.config_file, args.opts)
     results = run(cfg, resume=args.resume, eval_only=args.eval_only)

@@ -3,7 +3,8 @@
 Importing this package loads neither PyTorch nor Detectron2.
 """
 
-from .readers.dataset import Dataset, Problem, class_key
+from ..utils.class_names import class_key
+from .readers.dataset import Dataset, Problem
 from .readers.images import IMAGE_SUFFIXES, read_image
 from .readers.load import find_splits, load_dataset
 from .readers.splits import Splits

@@ -15,8 +15,9 @@ from detectron2.data.datasets.pascal_voc import CLASS_NAMES as VOC_CLASSES
 from detectron2.structures import BoxMode
 
 from ..errors import InputError
+from ..utils.class_names import class_key
 from .protocol import Protocol, ProtocolStep, relabel, training_records
-from .readers.dataset import Dataset, Record, class_key
+from .readers.dataset import Dataset, Record
 from .readers.load import load_dataset
 
 __all__ = [

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..errors import InputError
-from .identity import duplicate_groups, source_picture
+from .identity import duplicate_groups, source_image
 from .protocol import is_ordinary
 from .readers.dataset import Record
 
-__all__ = ["hold_out", "source_picture"]
+__all__ = ["hold_out", "source_image"]
 
 _BACKGROUND = -1
 _ATTEMPTS = 20
@@ -41,7 +41,7 @@ def hold_out(
     records = sorted(records, key=lambda r: (r["file_name"], str(r.get("image_id"))))
     names: dict[int, str] = {}  # A group goes by the name of its first image.
     groups = [
-        names.setdefault(group, source_picture(record["file_name"]))
+        names.setdefault(group, source_image(record["file_name"]))
         for group, record in zip(duplicate_groups(records), records, strict=True)
     ]
     kept, pinned = {record["file_name"] for record in keep}, set()

@@ -22,8 +22,8 @@ import imagehash
 import numpy as np
 from PIL import Image
 
-from ..console import track
 from ..errors import InputError
+from ..utils.console import track
 from .readers.dataset import Record
 from .readers.images import read_image
 
@@ -33,7 +33,7 @@ __all__ = [
     "duplicate_groups",
     "perceptual_hashes",
     "resemble",
-    "source_picture",
+    "source_image",
     "twins",
 ]
 
@@ -97,7 +97,7 @@ def perceptual_hashes(records: Sequence[Record], views: int = 1) -> np.ndarray:
     return np.array(hashes, np.uint8).reshape(len(records), views, _HASH_SIDE**2 // 8)
 
 
-def source_picture(file_name: str) -> str:
+def source_image(file_name: str) -> str:
     """Return the same key for an image and all of Roboflow's augmented copies in its folder."""
     folder, name = os.path.split(file_name)
     if match := _COPY.match(name):
@@ -116,7 +116,7 @@ def duplicate_groups(records: Sequence[Record]) -> list[int]:
     """
     rows = [row for row, record in enumerate(records) if os.path.isfile(record["file_name"])]
     present = [records[row] for row in rows]
-    copies = _equal(enumerate(source_picture(record["file_name"]) for record in records))
+    copies = _equal(enumerate(source_image(record["file_name"]) for record in records))
     copies += _equal(zip(rows, content_hashes(present), strict=True))
     clear, chained = [], []
     for pair in _alike(present, perceptual_hashes(present, len(_VIEWS))[:, 0], among_own=True):
@@ -318,7 +318,7 @@ def _same_objects(record: Record, other: Record, pair: _Pair, exactly: bool = Fa
 def _roboflow_source(record: Record) -> str | None:
     """Rotated and cropped copies defeat a perceptual hash, but keep their source's name."""
     name = os.path.basename(record["file_name"])
-    return source_picture(name) if _COPY.match(name) else None
+    return source_image(name) if _COPY.match(name) else None
 
 
 def _equal(keys: Iterable[tuple[int, Hashable]]) -> list[tuple[int, int]]:

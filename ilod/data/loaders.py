@@ -14,10 +14,11 @@ from detectron2.structures import Boxes, BoxMode, Instances, Keypoints
 from detectron2.utils import comm
 from torch import Tensor
 
-from ..devices import require_device
 from ..errors import InputError
+from ..utils.devices import require_device
+from .identity import content_hash
+from .images import ImageStore, resize, resized_shape
 from .masks import box_mask
-from .pictures import PictureStore, resize, resized_shape
 from .protocol import is_ordinary
 from .readers.dataset import Record
 from .readers.images import image_size
@@ -88,8 +89,8 @@ def image_cache_bytes(cfg: CfgNode) -> float:
 
 def _store(
     cfg: CfgNode, records: Sequence[Record], largest: tuple[int, int], budget: float = 0
-) -> PictureStore:
-    return PictureStore(
+) -> ImageStore:
+    return ImageStore(
         records,
         device=torch.device(cfg.MODEL.DEVICE),
         image_format=cfg.INPUT.FORMAT,
@@ -120,6 +121,7 @@ class _View:
         """The dict for a model, less the labels, with so many of any precomputed proposals."""
         record = self.record
         item = {k: v for k, v in record.items() if not k.startswith(("annotations", "proposal_"))}
+        item["identity"] = content_hash(record["file_name"])
         if proposals and "proposal_boxes" in record:
             given = np.asarray(record["proposal_boxes"], dtype=np.float64).reshape(-1, 4)
             boxes = Boxes(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from ..errors import InputError
-from .readers.dataset import Dataset, Record, class_key
+from ..utils.class_names import class_key
+from .readers.dataset import Dataset, Record
 
 __all__ = ["Protocol", "ProtocolStep", "is_ordinary", "relabel", "spread", "training_records"]
 

@@ -1,16 +1,23 @@
 """The images that a model has been trained on, remembered by their content."""
 
+import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import PurePath
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePath
 
 import numpy as np
 
+from ..checkpoint.model_folder import ModelFolder
+from ..config.keys import lookup
+from ..config.yaml_files import read_yaml
+from ..errors import InputError
+from ..utils.files import write_json
+from ..utils.text import read_bytes
 from .identity import content_hashes, perceptual_hashes, resemble
 from .readers.dataset import Record
 
-__all__ = ["Seen"]
+__all__ = ["Seen", "seen_by"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,10 @@ class Seen:
         looks = [look.tobytes().hex() for look in perceptual_hashes(records)]
         missing = [_tail(file) for file in files if not os.path.isfile(file)]
         return cls(dict(zip(content_hashes(records), looks, strict=True)), missing)
+
+    def save(self, folder: ModelFolder) -> None:
+        """Write the set into a model folder."""
+        write_json(folder.seen, asdict(self))
 
     def __or__(self, other: "Seen") -> "Seen":
         return Seen(self.hashes | other.hashes, sorted({*self.names, *other.names}))
@@ -57,6 +68,34 @@ class Seen:
         if len(bare & set(map(os.path.basename, tails))) >= 0.9 * len(bare):
             tails, known = list(map(os.path.basename, tails)), bare
         return np.array([tail in known for tail in tails], bool)
+
+
+def seen_by(weights: str) -> Seen:
+    """Return the images that some weights were trained on. Only a model folder knows any."""
+    if (folder := ModelFolder.of(weights)) is None:
+        return Seen()
+    path = folder.split if folder.format_version == 1 else folder.seen
+    try:
+        content = json.loads(read_bytes(path)) if path.is_file() else {}
+        seen = Seen.of(content.get("train", [])) if path == folder.split else Seen(**content)
+        bytes.fromhex("".join(seen.hashes.values()))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from error
+    return seen | _seen_before(folder) if path == folder.split else seen
+
+
+def _seen_before(folder: ModelFolder) -> Seen:
+    """A version 1 folder lists its last step's images alone, and the model that it started from."""
+    training = folder.path / "training.yaml"
+    start = Path(lookup(read_yaml(training), "MODEL.WEIGHTS", "") if training.is_file() else "")
+    for weights in map(str, (start, folder.path.parent / start.parent.name / start.name)):
+        if (
+            (earlier := ModelFolder.of(weights))
+            and folder.steps
+            and earlier.steps == folder.steps[:-1]
+        ):
+            return seen_by(weights)
+    return Seen()
 
 
 def _tail(file: str) -> str:

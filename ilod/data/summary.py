@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from .holdout import source_picture
+from ..utils.class_names import class_key
+from .holdout import source_image
 from .protocol import is_ordinary
-from .readers.dataset import Dataset, Problem, Record, class_key
+from .readers.dataset import Dataset, Problem, Record
 from .readers.load import find_splits, load_dataset
 
 __all__ = ["inspect_dataset", "load_training_labels", "missing_figures", "summarize"]
@@ -63,7 +64,7 @@ def summarize(dataset: Dataset, new: Sequence[str] | None = None) -> dict[str, A
         "split": dataset.split,
         "images": len(records),
         "total_images": len(records),
-        "source_images": len({source_picture(record["file_name"]) for record in records}),
+        "source_images": len({source_image(record["file_name"]) for record in records}),
         "background_images": sum(not record["annotations"] for record in records),
         "boxes": sum(map(len, boxes)),
         "classes": {

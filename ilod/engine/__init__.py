@@ -1,1 +1,3 @@
-"""Training: one iteration, the trainer around it, and runs of whole protocols."""
+"""One training: its trainer, solver, checkpoints, hooks and processes."""
+
+from .. import registration  # noqa: F401

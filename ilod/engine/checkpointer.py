@@ -9,9 +9,9 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from torch import nn
 
+from ..checkpoint.weights import count_classes, load_strictly, read_checkpoint
 from ..errors import InputError
-from ..files import write_bytes, write_text
-from ..weights import count_classes, load_strictly, read_checkpoint
+from ..utils.files import write_bytes, write_text
 
 __all__ = ["Checkpointer", "detector_state", "save_checkpoint"]
 

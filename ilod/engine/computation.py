@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..kernels import has_bf16
+from ..modeling.kernels import has_bf16
 from .update import obstacle_to_graphs
 
 __all__ = ["describe_computation"]

@@ -14,7 +14,7 @@ from fvcore.common.param_scheduler import ParamScheduler
 from torch import nn
 from torch.optim import Optimizer
 
-from ..settings import changed
+from ..config.keys import changed
 
 __all__ = ["build_lr_scheduler", "build_optimizer", "for_increment", "scheduled"]
 

@@ -1,4 +1,4 @@
-"""Detectron2's DefaultTrainer around the batched step."""
+"""Detectron2's DefaultTrainer around the batched training step."""
 
 import logging
 import time
@@ -19,20 +19,25 @@ from detectron2.utils.logger import setup_logger
 from torch import nn
 from torch.optim import Optimizer
 
+from ..checkpoint.model_folder import ModelFolder, history
+from ..checkpoint.weights import write_tensors
+from ..config.honoured import for_measuring
+from ..config.keys import changed
+from ..data.catalog import put
+from ..data.identity import content_hash
 from ..data.loaders import DetectionLoader, TrainLoader, build_train_loader, registered_records
 from ..data.protocol import is_ordinary
-from ..data.seen import Seen
-from ..detector import for_measuring
+from ..data.seen import Seen, seen_by
 from ..errors import InputError
 from ..evaluation.coco import build_evaluator
 from ..evaluation.evaluator import IncrementalEvaluator
-from ..model_folder import ModelFolder, history, seen_by
-from ..prototypes import Prototypes, collect_prototypes
-from ..rcnn import build_incremental, training_classes
-from ..settings import changed
+from ..methods import Method
+from ..methods.prototypes import Prototypes, collect_prototypes
+from ..modeling.meta_arch import build_incremental, training_classes
 from . import solver
 from .checkpointer import Checkpointer
-from .interruption import SaveOnSignal
+from .computation import describe_computation
+from .hooks import SaveOnSignal
 from .launch import broadcast_model
 from .monitor import LossMonitor
 from .update import Update
@@ -40,18 +45,26 @@ from .writers import default_writers
 
 __all__ = ["IncrementalTrainer"]
 
+logger = logging.getLogger(__name__)
+
 
 class IncrementalTrainer(DefaultTrainer):
     """Trains one step, from MODEL.WEIGHTS on DATASETS.TRAIN, and makes OUTPUT_DIR a model folder.
 
     Use it as a `DefaultTrainer`: override any `build_*` method, and register any hooks.
+
+    Args:
+        cfg: the training's config.
+        deployed: the config to save with the model, if that is not `cfg`.
+
+    Attributes:
+        computation: the first lines of the log, which say how the training computes and why.
     """
 
     iter: int
     start_iter: int
 
     def __init__(self, cfg: CfgNode, deployed: CfgNode | None = None) -> None:
-        """`deployed` is the config to save with the model, if not the one that trains it."""
         if cfg.SOLVER.MAX_ITER < 1:
             raise InputError("SOLVER.MAX_ITER must be at least 1.")
         self._folder = ModelFolder(Path(cfg.OUTPUT_DIR))
@@ -61,15 +74,19 @@ class IncrementalTrainer(DefaultTrainer):
             )
         data = {"DATASETS": cfg.DATASETS, "OUTPUT_DIR": cfg.OUTPUT_DIR}
         self._deployed = changed(deployed or cfg, data)
-        cfg = solver.scheduled(cfg)
         # As DefaultTrainer's constructor, but with no DistributedDataParallel and no AMPTrainer.
         TrainerBase.__init__(self)
         if not logging.getLogger("detectron2").isEnabledFor(logging.INFO):
             setup_logger()
-        self.cfg = cfg = self.auto_scale_workers(cfg, comm.get_world_size())
-        self._seen_before = seen_by(cfg.MODEL.WEIGHTS)
-        model = self.build_model(for_measuring(cfg))  # It detects only to be evaluated.
+        if not logger.isEnabledFor(logging.INFO):
+            setup_logger(name="ilod")
+        cfg = self.auto_scale_workers(solver.scheduled(cfg), comm.get_world_size())
+        model: Any = self.build_model(for_measuring(cfg))  # It detects only to be evaluated.
         broadcast_model(model)
+        self.computation = describe_computation(model)
+        for line in self.computation:
+            logger.info(line)
+        self.cfg = cfg = _with_extra_records(cfg, model.method)
         optimizer = self.build_optimizer(cfg, model)
         self._trainer = SimpleTrainer(model, self.build_train_loader(cfg), optimizer)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
@@ -79,7 +96,7 @@ class IncrementalTrainer(DefaultTrainer):
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
-        """Go on from the last checkpoint, if asked. The model was built with MODEL.WEIGHTS."""
+        """Go on from the last checkpoint, if `resume`. The model already has MODEL.WEIGHTS."""
         if resume and self.checkpointer.has_checkpoint():
             self.checkpointer.load(self.checkpointer.get_checkpoint_file())
             self.start_iter = self.iter + 1
@@ -87,7 +104,7 @@ class IncrementalTrainer(DefaultTrainer):
     def before_train(self) -> None:
         if isinstance(self.data_loader, TrainLoader):
             self.data_loader.seed, self.data_loader.start = self._seed, self.start_iter
-        self._monitor = LossMonitor()
+        self._seen_before, self._monitor = seen_by(self.cfg.MODEL.WEIGHTS), LossMonitor()
         self._update = Update(self.model, self.optimizer, self.cfg.ILOD.SOLVER.CLIP_NORM)
         self.model.method.before_train(self)
         self.register_hooks([SaveOnSignal()])
@@ -96,44 +113,54 @@ class IncrementalTrainer(DefaultTrainer):
             self.iter = self.start_iter - 1
             if Path(self.checkpointer.get_checkpoint_file()).stem != "model_final":
                 self.checkpointer.save("model_final", iteration=self.iter)
-            self._describe()
+            self._finish_folder()
 
     def run_step(self) -> None:
+        """Run one iteration."""
         assert self.model.training, "The model was left in eval mode."
         self._trainer.iter = self.iter
         # Samples depend on the iteration alone, so a resume needs no process's random state.
         device, key = self.model.device, [self._seed, comm.get_rank(), self.iter, 1]
-        random = (
-            torch.cuda.default_generators[device.index]
-            if device.type == "cuda"
-            else torch.default_generator
-        )
+        on_gpu = device.type == "cuda"
+        random = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         random.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
         start = time.perf_counter()
-        inputs = next(self._trainer._data_loader_iter)
+        inputs = self.model.method.prepare_batch(self._next_batch())
         self.storage.put_scalar("data_time", time.perf_counter() - start)
         at_an_end = self.iter in (self.start_iter, self.max_iter - 1)
         self._monitor.add(self.storage, self._update(inputs), wait=at_an_end)
+        self.model.method.after_iteration(self)
+
+    def _next_batch(self) -> list[dict]:
+        """Return the loader's next batch. A user's own loader does not say what its images are."""
+        inputs = next(self._trainer._data_loader_iter)
+        for item in inputs:
+            if "identity" not in item and Path(item.get("file_name", "")).is_file():
+                item["identity"] = content_hash(item["file_name"])
+        return inputs
 
     def after_step(self) -> None:
         last = self.iter == self.max_iter - 1
         if last:
             self.model.method.after_train(self)
-            self._save_prototypes()
+            self._save_memories()
         super().after_step()
         if last:
-            self._describe()
+            self._finish_folder()
 
-    def _save_prototypes(self) -> None:
-        if comm.is_main_process() and self.cfg.ILOD.PROTOTYPE_BATCHES:
-            count = min(self.cfg.ILOD.PROTOTYPE_BATCHES, self.max_iter)
-            batches = islice(self._trainer._data_loader_iter, count)
-            if found := collect_prototypes(
-                self.model, batches, Prototypes.of(self.cfg.MODEL.WEIGHTS)
-            ):
-                found.save(self._folder.prototypes)
+    def _save_memories(self) -> None:
+        """Write the prototypes, and whatever the method leaves for the next step."""
+        if not comm.is_main_process():
+            return
+        if memory := self.model.method.memory():
+            write_tensors(self._folder.method_memory, memory)
+        if count := min(self.cfg.ILOD.PROTOTYPE_BATCHES, self.max_iter):
+            batches = islice(iter(self._next_batch, None), count)
+            earlier = Prototypes.of(self.cfg.MODEL.WEIGHTS)
+            if prototypes := collect_prototypes(self.model, batches, earlier):
+                prototypes.save(self._folder.prototypes)
 
-    def _describe(self) -> None:
+    def _finish_folder(self) -> None:
         if not comm.is_main_process():
             return
         student, cfg = self.model, self.cfg
@@ -148,22 +175,21 @@ class IncrementalTrainer(DefaultTrainer):
             "seed": cfg.SEED,
         }
         steps = [*history(cfg.MODEL.WEIGHTS, names[:known]), step]
-        seen = self._seen_before | Seen.of(self._training_files())
-        self._folder.describe(self._deployed, names, steps, seen)
+        (self._seen_before | Seen.of(self._training_files())).save(self._folder)
+        self._folder.describe(self._deployed, names, steps)
 
     def _training_files(self) -> list[str]:
         """A user's own loader may have unregistered datasets, or images that are not files."""
         takes_all = not self.cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
         return [
             str(record["file_name"])
-            for name in self.cfg.DATASETS.TRAIN
-            for record in (DatasetCatalog.get(name) if name in DatasetCatalog else ())
+            for record in _training_records(self.cfg)
             if Path(record.get("file_name", "")).is_file()
             and (takes_all or any(map(is_ordinary, record.get("annotations", [{}]))))
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        """Detectron2 0.6 leaves the optimizer out. The finished model needs none."""
+        """Add the optimizer's state, which Detectron2 0.6 omits, until the model is finished."""
         state = TrainerBase.state_dict(self) | {"seed": self._seed}
         if self.iter + 1 < self.max_iter:
             state["_trainer"] = {"iteration": self.iter, "optimizer": self.optimizer.state_dict()}
@@ -181,24 +207,47 @@ class IncrementalTrainer(DefaultTrainer):
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:
+        """Build an `IncrementalRCNN` that starts from MODEL.WEIGHTS."""
         return build_incremental(cfg)
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> Optimizer:
+        """Build the optimizer that ILOD.SOLVER.OPTIMIZER names."""
         return solver.build_optimizer(cfg, model)
 
     @classmethod
     def build_lr_scheduler(cls, cfg: CfgNode, optimizer: Optimizer) -> Any:
+        """Build Detectron2's scheduler, or the one of ILOD.SOLVER.DECAY_SHARE."""
         return solver.build_lr_scheduler(cfg, optimizer)
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Iterable[list[dict]]:
+        """Build an endless loader of DATASETS.TRAIN."""
         return build_train_loader(cfg)
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Iterable[list[dict]]:
+        """Build a loader that passes once over a registered dataset, in batches."""
         return DetectionLoader(cfg, registered_records([dataset_name]))
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> IncrementalEvaluator:
+        """Build the evaluator for the AP rule of a registered dataset."""
         return build_evaluator(dataset_name)
+
+
+def _training_records(cfg: CfgNode) -> list[dict]:
+    return [
+        x for name in cfg.DATASETS.TRAIN if name in DatasetCatalog for x in DatasetCatalog.get(name)
+    ]
+
+
+def _with_extra_records(cfg: CfgNode, method: Method) -> CfgNode:
+    """Register what the method adds to the data as one more training set, which any loader sees."""
+    if type(method).extra_records is Method.extra_records:  # It is not worth reading the records.
+        return cfg
+    if not (extra := method.extra_records(_training_records(cfg))):
+        return cfg
+    name = f"{'+'.join(cfg.DATASETS.TRAIN)}_{cfg.ILOD.METHOD}_extra"
+    put(name, lambda: extra, {"thing_classes": training_classes(cfg)})
+    return changed(cfg, {"DATASETS.TRAIN": (*cfg.DATASETS.TRAIN, name)})

@@ -10,11 +10,12 @@ from detectron2.utils import comm
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from ..devices import on_device
-from ..gpu_memory import within_memory
 from ..modeling.batch import Batch
+from ..modeling.changes import has_hooks
+from ..modeling.meta_arch import IncrementalRCNN
 from ..modeling.runtime import synchronizes_processes
-from ..rcnn import IncrementalRCNN
+from ..utils.devices import on_device
+from ..utils.gpu_memory import within_memory
 from .launch import average_gradients
 
 __all__ = ["Scalars", "Update", "obstacle_to_graphs"]
@@ -76,14 +77,14 @@ class Update:
         inside = fused and optimizer.defaults.get("capturable", True) and comm.get_world_size() == 1
         context = self._owner, self._settings() if inside else len(weights)
 
-        def iterate(*tensors: Tensor) -> tuple[dict[str, Tensor], list[Tensor | None]]:
-            scalars = self._backward(partial(model.losses, Batch(*tensors)))
+        def iterate(batch: Batch) -> tuple[dict[str, Tensor], list[Tensor | None]]:
+            scalars = self._backward(partial(model.losses, batch))
             return self._step(scalars) if inside else scalars, [weight.grad for weight in weights]
 
         model.visualize(inputs)
         with self._rates_on(model.device) if inside else nullcontext():
             scalars, grads = within_memory(
-                lambda: replayer(iterate, model.collate(inputs), context), model.device
+                lambda: replayer(iterate, [model.collate(inputs)], context), model.device
             )
         for weight, grad in zip(weights, grads, strict=True):  # Each graph has its own.
             weight.grad = grad
@@ -116,7 +117,7 @@ def _stacked(scalars: dict[str, Tensor]) -> Scalars:
 
 def obstacle_to_graphs(model: Any) -> str | None:
     """Say why a model's training step is never a CUDA graph, or return None if it may be one."""
-    if type(model) is not IncrementalRCNN or model._forward_hooks or model._forward_pre_hooks:
+    if type(model) is not IncrementalRCNN or has_hooks([model]):
         return "a graph would skip the code that wraps or extends the model"
     if not (obstacle := model.runtime().obstacle) and not model.method.capturable:
         return f"the method {type(model.method).__name__} is not declared capturable"

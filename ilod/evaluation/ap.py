@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .rows import Found, Truth, best_overlap
+from .detections import Detections, GroundTruth, best_overlap
 
 __all__ = ["IOU_THRESHOLDS", "Matches", "Metric", "first_claims", "voc_matches"]
 
@@ -55,7 +55,7 @@ class Matches(NamedTuple):
         return float(100 * np.mean(values))
 
 
-def voc_matches(found: Found, truth: Truth, by_mask: bool = False) -> Matches:
+def voc_matches(found: Detections, truth: GroundTruth, by_mask: bool = False) -> Matches:
     """Match one class's detections by VOC's rule: each claims the object that it overlaps most."""
     objects = truth[~truth.crowd]
     found = found[np.argsort(-found.scores.astype(np.float64).round(3))]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .ap import first_claims
-from .rows import Found, Truth, best_overlap
+from .detections import Detections, GroundTruth, best_overlap
 
 __all__ = ["error_breakdown"]
 
@@ -11,7 +11,7 @@ _TOUCHING = 0.1  # A false detection that overlaps no object by this much is on 
 
 
 def error_breakdown(
-    found: Found, truth: Truth, unproposed: np.ndarray, num_old: int
+    found: Detections, truth: GroundTruth, unproposed: np.ndarray, num_old: int
 ) -> dict[str, dict[str, float]]:
     """Percentages of the objects of the "old" and of the "new" classes, where there are any.
 

@@ -16,8 +16,8 @@ from pycocotools import mask as run_lengths
 from ..data.masks import to_run_lengths
 from ..data.readers.dataset import Record
 from .ap import Matches, Metric
+from .detections import Detections, GroundTruth, Rows, image_rows
 from .evaluator import IncrementalEvaluator
-from .rows import Found, Rows, Truth, image_rows
 
 __all__ = ["IncrementalCOCOEvaluator", "build_evaluator"]
 
@@ -46,7 +46,7 @@ class IncrementalCOCOEvaluator(IncrementalEvaluator):
     }
     _BY_AGE = "AP50", "AP"
 
-    def _match(self, found: Found, truth: Truth, by_mask: bool) -> Matches:
+    def _match(self, found: Detections, truth: GroundTruth, by_mask: bool) -> Matches:
         objects = truth.image[truth.ordinary]
         found = found[np.lexsort((-found.scores, found.image))]
         if np.bincount(objects).max(initial=0) <= _MAX_DETECTIONS:

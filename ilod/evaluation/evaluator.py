@@ -12,8 +12,8 @@ from detectron2.utils import comm
 
 from .ap import Matches, Metric, voc_matches
 from .breakdown import error_breakdown
+from .detections import Detections, GroundTruth, Rows, best_overlap
 from .evidence import Evidence
-from .rows import Found, Rows, Truth, best_overlap
 
 __all__ = ["METRICS", "IncrementalEvaluator", "mean"]
 
@@ -53,18 +53,18 @@ class IncrementalEvaluator(DatasetEvaluator):
         self.class_names = metadata.thing_classes
         self.num_old = metadata.get("num_base_classes")
         self.records = DatasetCatalog.get(dataset_name)
-        self.truth = Truth.of(self.records)
+        self.truth = GroundTruth.of(self.records)
         self._index = {_key(record): index for index, record in enumerate(self.records)}
         self.reset()
 
     def reset(self) -> None:
-        self._found: list[Found] = []
+        self._found: list[Detections] = []
         self._unproposed = np.zeros(len(self.truth), dtype=bool)
 
     def process(self, inputs: list[dict], outputs: list[dict]) -> None:
         for item, output in zip(inputs, outputs, strict=True):
             image = self._index[_key(item)]
-            self._found.append(Found.of(image, output["instances"]))
+            self._found.append(Detections.of(image, output["instances"]))
             if (boxes := output.get("proposal_boxes")) is not None:
                 own = slice(*np.searchsorted(self.truth.image, [image, image + 1]))
                 proposals = Rows(np.full(len(boxes), image), np.zeros(len(boxes)), boxes.numpy())
@@ -74,7 +74,7 @@ class IncrementalEvaluator(DatasetEvaluator):
         found, unproposed = comm.gather(self._found), comm.gather(self._unproposed)
         if not comm.is_main_process():
             return None
-        self.found = Found.join(chain.from_iterable(found))
+        self.found = Detections.join(chain.from_iterable(found))
 
         groups = [record.get("group", -index - 1) for index, record in enumerate(self.records)]
         evidence = Evidence(self._by_class(self.truth), self._METRICS, np.array(groups))
@@ -97,10 +97,10 @@ class IncrementalEvaluator(DatasetEvaluator):
             | {f"errors_{group}": shares for group, shares in errors.items()}
         )
 
-    def _match(self, found: Found, truth: Truth, by_mask: bool) -> Matches:
+    def _match(self, found: Detections, truth: GroundTruth, by_mask: bool) -> Matches:
         return voc_matches(found, truth, by_mask)
 
-    def _by_class(self, truth: Truth, by_mask: bool = False) -> list[Matches]:
+    def _by_class(self, truth: GroundTruth, by_mask: bool = False) -> list[Matches]:
         return [
             self._match(self.found[self.found.classes == i], truth[truth.classes == i], by_mask)
             for i in range(len(self.class_names))
@@ -110,7 +110,7 @@ class IncrementalEvaluator(DatasetEvaluator):
         """If the model gives masks, their AP over the classes whose objects have some."""
         if not any(self.found.masks):
             return {}
-        truth = Truth.of(self.records, masks=True)
+        truth = GroundTruth.of(self.records, masks=True)
         truth.difficult |= ~truth.masks.astype(bool) & ~truth.crowd
         matches = self._by_class(truth, by_mask=True)
         return {

@@ -8,7 +8,7 @@ from detectron2.structures import Boxes, pairwise_iou
 from numpy.typing import ArrayLike
 
 from ..data.readers.dataset import Record
-from .rows import Truth
+from .detections import GroundTruth
 
 __all__ = ["proposal_recall"]
 
@@ -26,7 +26,7 @@ def proposal_recall(
     """
     overlaps: dict[str, list[float]] = {"": [], f", best {_BEST}": []}
     for record, boxes in zip(records, proposals, strict=True):
-        truth = Truth.of([record])
+        truth = GroundTruth.of([record])
         objects, found = (Boxes(torch.as_tensor(x)) for x in (truth.boxes[truth.ordinary], boxes))
         iou = pairwise_iou(objects, found).numpy()
         for best, columns in zip(overlaps.values(), (iou, iou[:, :_BEST]), strict=True):

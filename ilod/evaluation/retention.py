@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .rows import Found, Rows, Truth, best_overlap, overlaps
+from .detections import Detections, GroundTruth, Rows, best_overlap, overlaps
 
 __all__ = ["CONFIDENT", "Comparison"]
 
@@ -18,19 +18,19 @@ STILL_FOUND = 0.3  # It is kept down to this one, so that 0.51 becoming 0.49 is 
 class Comparison:
     """An old and a new model's detections in the same images."""
 
-    before: Found
-    after: Found
-    counted: Found  # The old model's confident detections.
+    before: Detections
+    after: Detections
+    counted: Detections  # The old model's confident detections.
     kept: np.ndarray  # Which of them the new model makes too, with no other class above them.
     taken_over: np.ndarray  # Which of them it now gives to another class.
-    added: Found  # Its confident detections of nothing that was there, in old-only images.
+    added: Detections  # Its confident detections of nothing that was there, in old-only images.
 
     @classmethod
     def of(
         cls,
-        before: Found,
-        after: Found,
-        truth: Truth,
+        before: Detections,
+        after: Detections,
+        truth: GroundTruth,
         labelled: bool | np.ndarray = False,
         num_old: int | None = None,
     ) -> "Comparison":
@@ -90,7 +90,7 @@ class Comparison:
 
     def worst(self, count: int) -> list[int]:
         """Return the images that changed most, by the scores of what was lost and added."""
-        changed = Found.join([self.counted[~self.kept], self.added])
+        changed = Detections.join([self.counted[~self.kept], self.added])
         weight = np.bincount(changed.image, changed.scores)
         return [int(i) for i in np.argsort(-weight, kind="stable")[:count] if weight[i] > 0]
 
@@ -109,7 +109,9 @@ def _on(found: Rows, others: Rows, same_class: bool = True) -> np.ndarray:
     return best_overlap(found, others, same_class=same_class)[0] > 0.5
 
 
-def _leader(found: Rows, others: Found, same_class: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def _leader(
+    found: Rows, others: Detections, same_class: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """The score and class of the best of `others` on each of `found`; 0 and -1 if there is none."""
     scores, classes = np.zeros(len(found)), np.full(len(found), -1)
     for rows, columns, overlap in overlaps(found, others):

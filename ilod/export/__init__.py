@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from detectron2.config import CfgNode
 
+from .. import registration  # noqa: F401
 from ..errors import InputError
-from ..ownership import Outputs
+from ..utils.ownership import OwnFiles
 from .check import check_file, made_up_picture
-from .detector import Detector
 from .formats import FORMATS
+from .model import ExportableModel
 
 __all__ = ["FORMATS", "export_model"]
 
@@ -37,8 +38,8 @@ def export_model(cfg: CfgNode, class_names: Sequence[str], format: str, out: Pat
     if out.resolve() == Path(cfg.MODEL.WEIGHTS).resolve():
         raise InputError(f"{out} holds the weights to export. Name another file to write.")
 
-    detector = Detector(cfg)
-    with Outputs().writing(out) as file, torch.no_grad(), warnings.catch_warnings():
+    detector = ExportableModel(cfg)
+    with OwnFiles().writing(out) as file, torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The tracer warns of each assertion in Detectron2.
         try:
             FORMATS[format].write(detector, made_up_picture(96, 128), class_names, file)

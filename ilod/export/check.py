@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..errors import InputError
-from .detector import Detections, Detector
 from .formats import Format
+from .model import ExportableModel, OutputTensors
 
 __all__ = ["agreement", "check_file", "made_up_picture"]
 
@@ -26,7 +26,7 @@ def made_up_picture(height: int, width: int) -> Tensor:
     return (mixed * 512 - 128).clamp(0, 255).byte().permute(1, 2, 0).contiguous()
 
 
-def check_file(detector: Detector, format: Format, file: Path, name: Path) -> None:
+def check_file(detector: ExportableModel, format: Format, file: Path, name: Path) -> None:
     """Compare on a picture unlike the traced one, with a threshold that lets something through."""
     picture = made_up_picture(333, 250)
     for threshold in float(detector.score_threshold), 1e-3, 0:
@@ -42,7 +42,7 @@ def check_file(detector: Detector, format: Format, file: Path, name: Path) -> No
         )
 
 
-def agreement(expected: Detections, found: Detections) -> float:
+def agreement(expected: OutputTensors, found: OutputTensors) -> float:
     """The share of detections that have their equal in the other set, whatever the order."""
     counts = len(expected["scores"]), len(found["scores"])
     if min(counts) == 0:

@@ -1,4 +1,4 @@
-"""Writing a `Detector` in each format, and running what was written."""
+"""Writing a `ExportableModel` in each format, and running what was written."""
 
 import io
 import json
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .detector import Detections, Detector
+from .model import ExportableModel, OutputTensors
 
 __all__ = ["FORMATS", "Format"]
 
@@ -21,11 +21,13 @@ _OPSET = 17  # RoIAlign has Detectron2's alignment from 16 on.
 
 class Format(NamedTuple):
     packages: tuple[str, ...]
-    write: Callable[[Detector, Tensor, Sequence[str], Path], None]
-    run: Callable[[Path, Tensor, Tensor], Detections]  # Of a file, a picture and a threshold.
+    write: Callable[[ExportableModel, Tensor, Sequence[str], Path], None]
+    run: Callable[[Path, Tensor, Tensor], OutputTensors]  # Of a file, a picture and a threshold.
 
 
-def _write_onnx(detector: Detector, picture: Tensor, names: Sequence[str], path: Path) -> None:
+def _write_onnx(
+    detector: ExportableModel, picture: Tensor, names: Sequence[str], path: Path
+) -> None:
     import onnx
 
     if "keypoints" in detector.output_names:
@@ -47,7 +49,7 @@ def _write_onnx(detector: Detector, picture: Tensor, names: Sequence[str], path:
     onnx.save(model, path, format="protobuf")
 
 
-def _run_onnx(path: Path, picture: Tensor, threshold: Tensor) -> Detections:
+def _run_onnx(path: Path, picture: Tensor, threshold: Tensor) -> OutputTensors:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -62,7 +64,9 @@ def _run_onnx(path: Path, picture: Tensor, threshold: Tensor) -> Detections:
     return dict(zip(names, map(torch.from_numpy, values), strict=True))
 
 
-def _write_script(detector: Detector, picture: Tensor, names: Sequence[str], path: Path) -> None:
+def _write_script(
+    detector: ExportableModel, picture: Tensor, names: Sequence[str], path: Path
+) -> None:
     traced = torch.jit.trace(detector, picture, strict=False, check_trace=False)
     content = io.BytesIO()
     torch.jit.save(traced, content, {"class_names.json": json.dumps(list(names))})
@@ -74,7 +78,7 @@ def _write_script(detector: Detector, picture: Tensor, names: Sequence[str], pat
                 target.writestr(copy(member), source.read(member))
 
 
-def _run_script(path: Path, picture: Tensor, threshold: Tensor) -> Detections:
+def _run_script(path: Path, picture: Tensor, threshold: Tensor) -> OutputTensors:
     module = torch.jit.load(io.BytesIO(path.read_bytes()))
     module.score_threshold = threshold
     return module(picture)

@@ -1,6 +1,7 @@
 """The built-in methods. Importing this package registers them."""
 
-from .base import METHODS, Method, get_method, register_method
+from ..config.components import METHODS
+from ..modeling.method import Method, get_method, register_method
 from .baselines import Finetune, Joint
 from .completion import Completion
 from .faster_ilod import ILOD, FasterILOD

@@ -1,6 +1,6 @@
 """The lower and the upper bound that methods are measured between."""
 
-from .base import Method, register_method
+from ..modeling.method import Method, register_method
 
 __all__ = ["Finetune", "Joint"]
 

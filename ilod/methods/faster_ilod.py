@@ -11,22 +11,24 @@ from ..losses import (
     roi_distillation,
     rpn_distillation,
 )
-from ..modeling.network import Outputs, Regions
+from ..modeling.iteration import Iteration
+from ..modeling.method import Method, register_method
+from ..modeling.network import ModelOutputs, Regions
 from ..modeling.sampling import draw
-from ..modeling.step import Step
-from .base import Method, register_method
 
 __all__ = ["ILOD", "FasterILOD"]
 
 
 @register_method("faster_ilod")
 class FasterILOD(Method):
-    """Faster R-CNN's losses plus distillation of the features, the RPN and the box head."""
+    """Faster R-CNN's losses plus distillation of the features, the RPN and the box head.
+
+    Their weighted sum is the paper's total loss, equation 4. A model's mask and keypoint heads,
+    which the paper does not have, are distilled too. The settings are those of ILOD.DISTILL.
+    """
 
     capturable = True
     compare_regions = staticmethod(roi_distillation)
-
-    SHAPE_REGIONS = 8
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
@@ -35,41 +37,51 @@ class FasterILOD(Method):
         self.rpn_weight = self.settings.RPN_WEIGHT
         self.roi_weight = self.settings.ROI_WEIGHT
 
-    def losses(self, step: Step) -> dict[str, Tensor]:
-        terms = {
-            "loss_distill_feature": (self.feature_weight, self.feature_term),
-            "loss_distill_rpn": (self.rpn_weight if step.student.objectness else 0, self.rpn_term),
-            "loss_distill_roi": (self.roi_weight, self.roi_term),
-            "loss_distill_shape": (
-                self.settings.SHAPE_WEIGHT if step.shapes else 0,
-                self.shape_term,
+    def losses(self, iteration: Iteration) -> dict[str, Tensor]:
+        """Return the detector's own losses, and each distillation term whose weight is not 0."""
+        has_rpn, has_instance_heads = iteration.student.objectness, iteration.instance_logits
+        terms = [
+            ("feature", self.feature_weight, self.feature_term),
+            ("rpn", self.rpn_weight if has_rpn else 0, self.rpn_term),
+            ("roi", self.roi_weight, self.roi_term),
+            (
+                "instance",
+                self.settings.SHAPE_WEIGHT if has_instance_heads else 0,
+                self.instance_term,
             ),
+        ]
+        distilled = {
+            f"loss_distill_{x}": weight * term(iteration) for x, weight, term in terms if weight
         }
-        distilled = {name: weight * term(step) for name, (weight, term) in terms.items() if weight}
-        return step.detection_losses(self.box_losses) | distilled
+        return iteration.detection_losses(self.box_losses) | distilled
 
-    def box_losses(self, step: Step) -> dict[str, Tensor]:
-        return step.box_losses()
+    def box_losses(self, iteration: Iteration) -> dict[str, Tensor]:
+        """Return the box head's losses on the sampled regions, at one stage of a cascade."""
+        return iteration.box_losses()
 
-    def feature_term(self, step: Step) -> Tensor:
-        maps = step.teacher.features, step.student.features, step.student.feature_masks
+    def feature_term(self, iteration: Iteration) -> Tensor:
+        """Return equation 1, on the backbone's feature maps."""
+        student = iteration.student
+        maps = iteration.teacher.features, student.features, student.feature_masks
         return feature_distillation(*(list(by_name.values()) for by_name in maps))
 
-    def rpn_term(self, step: Step) -> Tensor:
-        teacher, student = step.teacher, step.student
+    def rpn_term(self, iteration: Iteration) -> Tensor:
+        """Return equation 2, on all the anchors."""
+        teacher, student = iteration.teacher, iteration.student
         outputs = teacher.objectness, teacher.deltas, student.objectness, student.deltas
         return rpn_distillation(*outputs, student.anchor_masks, self.settings.RPN_THRESHOLD)
 
-    def candidates(self, teacher: Outputs) -> Regions:
+    def candidates(self, teacher: ModelOutputs) -> Regions:
+        """Return the regions that `roi_term` draws from: the teacher's best proposals."""
         return teacher.proposals(count=self.settings.ROI_CANDIDATES)
 
-    def roi_term(self, step: Step) -> Tensor:
-        """A cascade's stages are averaged, each on the boxes that the teacher gives it."""
-        teacher, terms = step.teacher, []
+    def roi_term(self, iteration: Iteration) -> Tensor:
+        """Return equation 3. A cascade's stages are averaged, each on the teacher's boxes."""
+        teacher, student, terms = iteration.teacher, iteration.student, []
         boxes, valid = draw(self.candidates(teacher), self.settings.ROI_SAMPLES)
         for stage in range(teacher.num_stages):
             old = teacher.classify(boxes, stage)
-            new = step.student.classify(boxes, stage) if stage else step.classify_also(boxes)
+            new = student.classify(boxes, stage) if stage else iteration.classify_also(boxes)
             terms.append(
                 self.compare_regions(old.logits, old.deltas, new.logits, new.deltas, valid)
             )
@@ -77,20 +89,21 @@ class FasterILOD(Method):
                 boxes = teacher.refine(boxes, old.deltas, stage)
         return torch.stack(terms).mean()
 
-    def shape_term(self, step: Step) -> Tensor:
-        """Old masks and keypoints, on the regions that train them and on the teacher's best."""
-        best = step.teacher.proposals(count=self.SHAPE_REGIONS)
-        boxes = torch.cat([step.foreground.boxes, best.boxes], 1)
-        valid = torch.cat([step.foreground.valid, best.valid], 1)
-        old, new = step.teacher.shapes(boxes), step.student.shapes(best.boxes)
+    def instance_term(self, iteration: Iteration) -> Tensor:
+        """Return the drift of old masks and keypoints, on sampled regions and on proposals."""
+        best = iteration.teacher.proposals(count=self.settings.SHAPE_REGIONS)
+        boxes = torch.cat([iteration.foreground.boxes, best.boxes], 1)
+        valid = torch.cat([iteration.foreground.valid, best.valid], 1)
+        old = iteration.teacher.instance_logits(boxes)
+        new = iteration.instance_logits, iteration.student.instance_logits(best.boxes)
         compare = {"mask": mask_distillation, "keypoint": keypoint_distillation}
-        terms = [compare[x](old[x], torch.cat([step.shapes[x], new[x]], 1), valid) for x in old]
+        terms = [compare[x](old[x], torch.cat([new[0][x], new[1][x]], 1), valid) for x in old]
         return torch.stack(terms).sum()
 
 
 @register_method("ilod")
 class ILOD(FasterILOD):
-    """The paper's "ILOD applied to Faster RCNN": the box head's term alone."""
+    """The paper's "ILOD applied to Faster RCNN", which distils the box head alone."""
 
     capturable = True
 

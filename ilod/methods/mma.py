@@ -1,11 +1,12 @@
 """MMA, "Modeling Missing Annotations" (Cermelli, Geraci, Fontanel and Caputo, 2022)."""
 
+from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor
 
 from ..losses import unbiased_cross_entropy, unbiased_roi_distillation
-from ..modeling.step import Step
-from .base import register_method
+from ..modeling.iteration import Iteration
+from ..modeling.method import register_method
 from .faster_ilod import FasterILOD
 
 __all__ = ["MMA"]
@@ -18,13 +19,20 @@ class MMA(FasterILOD):
     capturable = True
     compare_regions = staticmethod(unbiased_roi_distillation)
 
-    def initialize(self, student: GeneralizedRCNN, teacher: GeneralizedRCNN | None) -> None:
-        added = student.roi_heads.num_classes - student.num_old_classes
-        self.roi_weight *= 1.0 if added <= 2 else 0.5 if added <= 5 else 0.1  # As published.
-        self.feature_weight = 0.0
+    def __init__(self, cfg: CfgNode) -> None:
+        super().__init__(cfg)
+        self.feature_weight, self.weights = 0.0, cfg.ILOD.MMA.ROI_WEIGHTS
 
-    def box_losses(self, step: Step) -> dict[str, Tensor]:
-        error = unbiased_cross_entropy(
-            step.predictions.logits, step.labels, step.teacher.num_classes
+    def initialize(self, student: GeneralizedRCNN, teacher: GeneralizedRCNN | None) -> None:
+        """Weight the RoI term by the number of new classes, as its authors do."""
+        added = student.roi_heads.num_classes - student.num_old_classes
+        self.roi_weight *= next(
+            (x for most, x in self.weights if added <= most), self.weights[-1][1]
         )
-        return step.box_losses(error)
+
+    def box_losses(self, iteration: Iteration) -> dict[str, Tensor]:
+        """Return the box head's losses, where an old class is as right as background."""
+        error = unbiased_cross_entropy(
+            iteration.predictions.logits, iteration.labels, iteration.teacher.num_classes
+        )
+        return iteration.box_losses(error)

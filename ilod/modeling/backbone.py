@@ -1,54 +1,130 @@
-"""A stock backbone as a list of stages, so that two models can share the first few."""
+"""A backbone as a frozen trunk and a trainable rest.
+
+Teacher and student share the trunk's output, and a cache may stand in for it. A ResNet's trunk is
+the stages that MODEL.BACKBONE.FREEZE_AT freezes. Any other backbone can declare one by subclassing
+`SplitBackbone`.
+"""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from detectron2.modeling import FPN, Backbone, ResNet
 from torch import Tensor, nn
 
-from .layers import Mode, Plain, layer
+from .layers import Layer, Mode, Plain, fast_layer
 
-__all__ = ["StagedBackbone"]
+__all__ = ["BatchedBackbone", "Features", "SplitBackbone"]
 
-Features = dict[str, Tensor]
+Features = dict[str, Tensor]  # (N, C, H, W) maps by name.
+
+_PIXELS = "pixels"
 
 
-class StagedBackbone:
-    """Any backbone other than a ResNet, with or without FPN, has no stages and runs as a module."""
+class SplitBackbone(Backbone):
+    """The base class of a backbone that declares a frozen trunk.
 
-    def __init__(self, module: Backbone, mode: Mode) -> None:
-        body = module.bottom_up if type(module) is FPN else module
-        self.dtype = mode.kernels.dtype
-        self.pyramid = _Pyramid(module, mode) if type(module) is FPN else None
-        self.outputs = list(body.output_shape())
-        names = ["stem", *body.stage_names] if type(body) is ResNet else []
-        self.modules = {name: getattr(body, name) for name in names}
-        self.stages = {name: layer(stage, mode) for name, stage in self.modules.items()}
-        self.whole = None if names else Plain(body, mode)
+    A subclass sets `trunk` and implements `forward_from_trunk`.
 
-    def shared_depth(self, other: "StagedBackbone") -> int:
-        """How many leading stages are frozen and equal in both. This waits for the device."""
-        pairs = zip(self.modules.values(), other.modules.values(), strict=False)
-        same = [_frozen(a) and _frozen(b) and _equal(a, b) for a, b in pairs]
-        return [*same, False].index(False)
+    Attributes:
+        trunk: a Detectron2 `Backbone`, which maps normalised images to named feature maps. It must
+            give the same features every time, so it has no trainable weights and no dropout.
+    """
 
-    def trunk(self, pixels: Tensor, depth: int, done: Features | None = None) -> Features:
-        """The results of the first `depth` stages, in order, going on from those in `done`."""
-        done = dict(done or {})
-        for name in list(self.stages)[len(done) : depth]:
-            done[name] = self.stages[name](next(reversed(done.values()), pixels))
-        return done
+    trunk: Backbone
 
-    def __call__(self, pixels: Tensor, trunk: Features | None = None) -> Features:
-        found = self.whole(pixels) if self.whole else self.trunk(pixels, len(self.stages), trunk)
-        features = {name: found[name].to(self.dtype) for name in self.outputs}
-        return self.pyramid(features) if self.pyramid else features
+    def forward(self, images: Tensor) -> Features:
+        """Map normalised (N, 3, H, W) images to the feature maps that `output_shape` describes."""
+        return self.forward_from_trunk(self.trunk(images))
+
+    def forward_from_trunk(self, features: Features) -> Features:
+        """Run the trainable rest of the backbone on the trunk's feature maps."""
+        raise NotImplementedError
+
+
+class BatchedBackbone:
+    """The fast form of a backbone, which can be run in two parts: its trunk, and the rest.
+
+    Args:
+        module: any Detectron2 backbone. One that is neither a ResNet nor a `SplitBackbone`, with or
+            without FPN, has an empty trunk and runs as a module.
+        mode: how to compute.
+        depth: how many stages the trunk has. By default they are the leading ones that are frozen.
+
+    Attributes:
+        trunk_strides: the stride of each feature map that the trunk hands to the rest.
+    """
+
+    def __init__(self, module: Backbone, mode: Mode, depth: int | None = None) -> None:
+        has_pyramid = type(module) is FPN and not mode.hooked
+        body = module.bottom_up if has_pyramid else module
+        self._dtype, self._outputs = mode.kernels.dtype, list(body.output_shape())
+        self._pyramid = _Pyramid(module, mode) if has_pyramid else None
+
+        parts: list[nn.Module] = []  # The modules of the stages that may belong to the trunk.
+        self._stages: list[Callable[[Features], Features]]
+        strides: list[dict[str, int]] = [{}]
+        if type(body) is ResNet and not mode.hooked:
+            names, self._stages = ["stem", *body.stage_names], []
+            for index, (source, name) in enumerate(zip([_PIXELS, *names], names, strict=False)):
+                parts.append(getattr(body, name))
+                kept = [x for x in names[:index] if x in self._outputs]
+                layer = fast_layer(parts[-1], mode)
+                self._stages.append(partial(_run_stage, layer, source, name, kept))
+                strides.append({x: body._out_feature_strides[x] for x in (*kept, name)})
+        elif isinstance(body, SplitBackbone) and not mode.hooked:
+            parts, rest = [body.trunk], Plain(body, mode, body.forward_from_trunk)
+            self._stages = [partial(_from_pixels, Plain(body.trunk, mode)), rest]
+            strides.append({name: x.stride for name, x in body.trunk.output_shape().items()})
+        else:
+            self._stages = [partial(_from_pixels, Plain(body, mode))]
+        self.depth = [*map(_is_frozen, parts), False].index(False) if depth is None else depth
+        self._trunk = parts[: self.depth]
+        self.trunk_strides = strides[min(self.depth, len(parts))]
+
+    def has_trunk_of(self, other: "BatchedBackbone") -> bool:
+        """Whether the two trunks have the same layers and weights. This waits for the device."""
+        mine, theirs = (nn.Sequential(*x._trunk) for x in (self, other))
+        weights = zip(mine.state_dict().values(), theirs.state_dict().values(), strict=False)
+        return repr(mine) == repr(theirs) and all(torch.equal(a, b) for a, b in weights)
+
+    @torch.no_grad()
+    def run_trunk(self, pixels: Tensor) -> Features:
+        """Map normalised (N, 3, H, W) images to what `run_rest` takes."""
+        features = {_PIXELS: pixels}
+        for stage in self._stages[: self.depth]:
+            features = stage(features)
+        return features
+
+    def run_rest(self, features: Features) -> Features:
+        """Map the trunk's output to the backbone's."""
+        for stage in self._stages[self.depth :]:
+            features = stage(features)
+        features = {name: features[name].to(self._dtype) for name in self._outputs}
+        return self._pyramid(features) if self._pyramid else features
+
+
+def _run_stage(layer: Layer, source: str, name: str, kept: list[str], maps: Features) -> Features:
+    return {x: maps[x] for x in kept} | {name: layer(maps[source])}
+
+
+def _from_pixels(module: Plain, features: Features) -> Features:
+    return module(features[_PIXELS])
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    tracks = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
+    return not tracks and not any(weight.requires_grad for weight in module.parameters())
 
 
 class _Pyramid:
+    """The top-down pathway of an FPN."""
+
     def __init__(self, module: FPN, mode: Mode) -> None:
         self.module = module
-        self.laterals = [layer(conv, mode) for conv in module.lateral_convs]  # Coarsest first.
-        self.outputs = [layer(conv, mode) for conv in module.output_convs]
+        self.laterals = [fast_layer(conv, mode) for conv in module.lateral_convs]  # Coarsest first.
+        self.outputs = [fast_layer(conv, mode) for conv in module.output_convs]
         self.top = None if module.top_block is None else Plain(module.top_block, mode)
         self.names = list(module.output_shape())
 
@@ -66,14 +142,3 @@ class _Pyramid:
             available = dict(zip(self.names, maps, strict=False)) | features
             maps += self.top(available[self.module.top_block.in_feature])
         return dict(zip(self.names, maps, strict=True))
-
-
-def _frozen(module: nn.Module) -> bool:
-    tracks = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
-    return not tracks and not any(weight.requires_grad for weight in module.parameters())
-
-
-def _equal(first: nn.Module, second: nn.Module) -> bool:
-    a, b = first.state_dict(), second.state_dict()
-    same_layers = repr(first) == repr(second)
-    return same_layers and all(torch.equal(value, b[key]) for key, value in a.items())

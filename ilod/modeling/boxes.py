@@ -9,11 +9,12 @@ _TINY = 1e-6  # Keeps the arithmetic on empty padding boxes finite.
 
 
 def area(boxes: Tensor) -> Tensor:
+    """Return the (...) areas of (..., 4) boxes."""
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
 def intersection(first: Tensor, second: Tensor) -> Tensor:
-    """The (..., G, M) areas shared by (..., G, 4) and (..., M, 4) boxes."""
+    """Return the (..., G, M) areas shared by (..., G, 4) and (..., M, 4) boxes."""
     a = first.movedim(-1, 0).contiguous()[..., :, None]
     b = second.movedim(-1, 0).contiguous()[..., None, :]
     width = minimum(a[2], b[2]).sub_(maximum(a[0], b[0])).clamp_(min=0)
@@ -22,7 +23,7 @@ def intersection(first: Tensor, second: Tensor) -> Tensor:
 
 
 def pairwise_iou(first: Tensor, second: Tensor, shared: Tensor | None = None) -> Tensor:
-    """(..., G, M) IoU. Pass `shared` if the intersection is already known."""
+    """Return the (..., G, M) IoU of two sets of boxes. `shared` is their known `intersection`."""
     shared = intersection(first, second) if shared is None else shared
     union = (area(first)[..., :, None] + area(second)[..., None, :]).sub_(shared)
     return shared / union.clamp_(min=_TINY)
@@ -34,12 +35,12 @@ def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """From each image's (N, M, D) rows, those that an (N, S) index names."""
+    """Return the (N, S, D) rows that an (N, S) index names among (N, M, D) values."""
     return values.gather(1, index[..., None].expand(-1, -1, values.shape[-1]))
 
 
 def encode(source: Tensor, target: Tensor, transform: Box2BoxTransform) -> Tensor:
-    """The deltas that move `source` onto `target`."""
+    """Return the (..., 4) deltas that move the boxes `source` onto the boxes `target`."""
     centre, size = _centre_and_size(source)
     target_centre, target_size = _centre_and_size(target)
     size = size.clamp(min=_TINY)
@@ -48,7 +49,7 @@ def encode(source: Tensor, target: Tensor, transform: Box2BoxTransform) -> Tenso
 
 
 def decode(source: Tensor, deltas: Tensor, transform: Box2BoxTransform) -> Tensor:
-    """The boxes that `deltas` make of `source`."""
+    """Return the (..., 4) boxes that `deltas` make of the boxes `source`."""
     centre, size = _centre_and_size(source)
     deltas = _scaled(deltas.clone(), [1 / weight for weight in transform.weights])
     centre = centre + deltas[..., :2] * size
@@ -62,7 +63,7 @@ def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _scaled(deltas: Tensor, factors: list[float]) -> Tensor:
-    """In place, by Python numbers: a tensor of them would have to be copied from the host."""
+    """Scale columns in place by Python numbers, since a tensor would be copied from the host."""
     for column, factor in zip(deltas.unbind(-1), factors, strict=True):
         if factor != 1:
             column.mul_(factor)

@@ -13,34 +13,48 @@ from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
+from detectron2.structures import Boxes
 from torch import Tensor, nn
 
-from ..kernels import Pooling
 from .boxes import area
-from .layers import Block, Chain, Mode, Plain, layer
+from .kernels import Pooling
+from .layers import Block, Chain, Mode, Plain, fast_layer
 
-__all__ = ["BoxHead", "Pooler", "Predictions", "RPNHead", "ShapeHead", "box_heads", "shape_heads"]
+__all__ = [
+    "BoxHead",
+    "InstanceHead",
+    "Pooler",
+    "Predictions",
+    "RPNHead",
+    "box_heads",
+    "instance_heads",
+]
 
 
 class Predictions(NamedTuple):
+    """A box head's outputs on R regions of each image."""
+
     logits: Tensor  # (N, R, K + 1), background last
     deltas: Tensor  # (N, R, 4K), or (N, R, 4) if the regression is class-agnostic
     embedding: Tensor  # (N, R, D), which the two above are linear in
 
     def split(self, count: int) -> tuple["Predictions", "Predictions"]:
-        """Those for each image's first `count` regions, and those for the rest."""
+        """Return the predictions on each image's first `count` regions, and those on the rest."""
         first, rest = zip(*(x.tensor_split([count], 1) for x in self), strict=True)
         return Predictions(*first), Predictions(*rest)
 
 
 class RPNHead:
+    """The fast form of an RPN's head. Any but the standard one is called as a module."""
+
     def __init__(self, module: Any, mode: Mode) -> None:
         self.module = module
-        self.hidden = layer(module.conv, mode) if type(module) is StandardRPNHead else None
+        is_standard = type(module) is StandardRPNHead and not mode.hooked
+        self.hidden = fast_layer(module.conv, mode) if is_standard else None
         self.whole = Plain(module, mode)
 
     def __call__(self, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Per level, (N, A) objectness logits and (N, A, 4) deltas, in the order of the anchors."""
+        """Return each level's (N, A) objectness logits and (N, A, 4) deltas, in anchor order."""
         if self.hidden is None:
             logits, deltas = ([x.float().movedim(1, -1) for x in xs] for xs in self.whole(maps))
         else:
@@ -54,16 +68,29 @@ class RPNHead:
 
 
 class Pooler:
+    """The fast form of a `ROIPooler`."""
+
     def __init__(self, module: ROIPooler, mode: Mode) -> None:
-        self.module, self.roi_align = module, mode.kernels.roi_align
+        self.module, self.roi_align, self.hooked = module, mode.kernels.roi_align, mode.hooked
         first = module.level_poolers[0]
         self.pooling = Pooling(
             module.output_size[0], first.spatial_scale, first.sampling_ratio, first.aligned
         )
 
     def __call__(self, maps: list[Tensor], boxes: Tensor, step: int = 1) -> Tensor:
-        """(N * R, C, P, P) for (N, R, 4) boxes, each from the level that suits its size."""
+        """Pool each region from the level that suits its size.
+
+        Args:
+            maps: an (N, C, H, W) feature map for each level.
+            boxes: (N, R, 4) regions.
+            step: only every step-th bin is pooled.
+
+        Returns:
+            (N * R, C, P, P) features.
+        """
         module = self.module
+        if self.hooked:
+            return module([x.float() for x in maps], list(map(Boxes, boxes))).to(maps[0].dtype)
         relative = area(boxes).clamp(min=0).sqrt() / module.canonical_box_size
         levels = (module.canonical_level + (relative + 1e-8).log2()).floor()
         levels = levels.clamp(module.min_level, module.max_level).long() - module.min_level
@@ -71,11 +98,10 @@ class Pooler:
 
 
 def box_heads(heads: Any, mode: Mode) -> list["BoxHead"]:
-    """One for each stage of a cascade, and otherwise one."""
+    """Return the box head of some stock RoI heads, or one for each stage of a cascade."""
     if isinstance(heads, Res5ROIHeads):
-        return [
-            BoxHead(heads.in_features, heads.pooler, heads.res5, heads.box_predictor, mode, True)
-        ]
+        body = [heads.res5] if mode.hooked else heads.res5
+        return [BoxHead(heads.in_features, heads.pooler, body, heads.box_predictor, mode, True)]
     stages = [(heads.box_head, heads.box_predictor)]
     if isinstance(heads, CascadeROIHeads):
         stages = list(zip(heads.box_head, heads.box_predictor, strict=True))
@@ -88,6 +114,16 @@ def box_heads(heads: Any, mode: Mode) -> list["BoxHead"]:
 
 
 class BoxHead:
+    """Pools regions, and predicts their classes and box deltas.
+
+    Args:
+        in_features: the names of the feature maps to pool from.
+        pooler, body, predictor: the stock modules, in the order in which they run.
+        mode: how to compute.
+        averaged: whether the body's output is averaged over space, as res5's is.
+        stages: how many box heads share the backbone's gradient, in a cascade.
+    """
+
     def __init__(
         self,
         in_features: list[str],
@@ -100,16 +136,17 @@ class BoxHead:
     ) -> None:
         self.in_features, self.pooler, self.predictor = in_features, Pooler(pooler, mode), predictor
         self.averaged, self.stages = averaged, stages
-        self.first = layer(body[0], mode)
-        self.rest = Chain([layer(module, mode) for module in body[1:]])
+        self.first = fast_layer(body[0], mode)
+        self.rest = Chain([fast_layer(module, mode) for module in body[1:]])
 
     def __call__(self, features: dict[str, Tensor], boxes: Tensor) -> Predictions:
+        """Return the predictions on (N, R, 4) boxes."""
         return Predictions(
             *(y.unflatten(0, boxes.shape[:2]) for y in self._finish(self.body(features, boxes)))
         )
 
     def logits(self, pooled: Tensor) -> Tensor:
-        """(M, K + 1), for (M, C, P, P) regions that are already pooled."""
+        """Return the (M, K + 1) logits of (M, C, P, P) regions that are already pooled."""
         return self._finish(self.rest(self.first(pooled)))[0]
 
     def _finish(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -117,6 +154,7 @@ class BoxHead:
         return *self.predictor(x), x.flatten(1)
 
     def body(self, features: dict[str, Tensor], boxes: Tensor) -> Tensor:
+        """Return the (N * R, ...) output of the layers before the predictor."""
         maps = [features[name] for name in self.in_features]
         if self.stages == 1:
             return self.rest(self._begin(maps, boxes))
@@ -145,13 +183,15 @@ class BoxHead:
         return block.finish((x + block.first.bias().view(-1, 1, 1)).relu_(), skipped)
 
 
-def shape_heads(heads: Any, box_head: BoxHead, mode: Mode) -> dict[str, "ShapeHead"]:
-    """The "mask" and "keypoint" heads, where the model has them."""
+def instance_heads(heads: Any, box_head: BoxHead, mode: Mode) -> dict[str, "InstanceHead"]:
+    """Return the "mask" and "keypoint" heads of some stock RoI heads, where they have them."""
     kinds = [kind for kind in ("mask", "keypoint") if getattr(heads, f"{kind}_on", False)]
-    return {kind: ShapeHead(heads, kind, box_head, mode) for kind in kinds}
+    return {kind: InstanceHead(heads, kind, box_head, mode) for kind in kinds}
 
 
-class ShapeHead:
+class InstanceHead:
+    """A mask or keypoint head with its pooler. In C4 it reads the output of res5."""
+
     def __init__(self, heads: Any, kind: str, box_head: BoxHead, mode: Mode) -> None:
         head = getattr(heads, f"{kind}_head")
         self.layers = Plain(head, mode, head.layers)
@@ -161,7 +201,7 @@ class ShapeHead:
             self.pooler = Pooler(getattr(heads, f"{kind}_pooler"), mode)
 
     def __call__(self, features: dict[str, Tensor], boxes: Tensor) -> Tensor:
-        """(N, R, C, M, M) logits, with a map for each class or each keypoint."""
+        """Return (N, R, C, M, M) logits, with a map for each class or each keypoint."""
         if self.res5 is None:
             x = self.pooler([features[name] for name in self.in_features], boxes)
         else:

@@ -13,27 +13,42 @@ import torch.nn.functional as F
 from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d, ModulatedDeformConv
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ..errors import InputError
-from ..kernels import Geometry, Kernels
+from .kernels import Geometry, Kernels
 
-__all__ = ["Block", "Conv", "Layer", "Mode", "Plain", "is_stock", "layer", "takes_any_layout"]
+__all__ = [
+    "Block",
+    "Chain",
+    "Conv",
+    "Layer",
+    "Mode",
+    "Plain",
+    "fast_layer",
+    "takes_any_layout",
+    "undeclared_module",
+]
 
 Layer = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Mode:
+    """How the fast form of a module is to compute."""
+
     kernels: Kernels
     training: bool  # If not, every weight counts as constant.
+    hooked: bool = False  # If so, every module is called as it is, so that its hooks fire.
 
 
-def layer(module: nn.Module, mode: Mode) -> Layer:
-    """The fastest form of `module`. Subclasses may compute anything, so types match exactly."""
+def fast_layer(module: nn.Module, mode: Mode) -> Layer:
+    """Return the fastest form of `module`. A subclass may compute anything, so it has none."""
     kind = type(module)
-    if kind is nn.Sequential:
-        return Chain([layer(child, mode) for child in module.children()])
-    if all(_foldable(conv) for conv in module.modules() if isinstance(conv, nn.Conv2d)):
+    if kind is nn.Sequential and not mode.hooked:
+        return Chain([fast_layer(child, mode) for child in module.children()])
+    convs = (conv for conv in module.modules() if isinstance(conv, nn.Conv2d))
+    if not mode.hooked and all(map(_foldable, convs)):
         if kind is Conv2d and isinstance(module.activation, nn.ReLU | None):
             return Conv(module, mode, relu=module.activation is not None)
         if kind is BasicStem:
@@ -47,18 +62,29 @@ def _foldable(conv: nn.Module) -> bool:
     return type(conv) is Conv2d and (conv.norm is None or type(conv.norm) is FrozenBatchNorm2d)
 
 
+def undeclared_module(module: nn.Module, promise: str) -> nn.Module | None:
+    """Find a part of `module` that is neither PyTorch's nor Detectron2's, and makes no promise.
+
+    Args:
+        module: the module to search.
+        promise: "capturable" or "channels_last". A class that sets this attribute to True makes the
+            promise for its children too, but not for its subclasses.
+    """
+    if vars(type(module)).get(promise):
+        return None
+    if not type(module).__module__.startswith(("torch.", "detectron2.")):
+        return module
+    found = (undeclared_module(child, promise) for child in module.children())
+    return next((x for x in found if x is not None), None)
+
+
 def takes_any_layout(module: nn.Module) -> bool:
     """Whether `module` is known to be right on channels-last tensors.
 
     Detectron2's deformable convolutions give wrong gradients on them, and a user's code may well
     call `view`.
     """
-    return not _is_deformable(module) and all(map(is_stock, module.modules()))
-
-
-def is_stock(module: nn.Module) -> bool:
-    """Whether the class of `module` is PyTorch's or Detectron2's own."""
-    return type(module).__module__.startswith(("torch.", "detectron2."))
+    return not _is_deformable(module) and undeclared_module(module, "channels_last") is None
 
 
 def _is_deformable(module: nn.Module) -> bool:
@@ -80,11 +106,14 @@ class Plain:
         self.reduced = self.dtype != torch.float32 and not deformable  # They have no bf16 kernels.
         trained = mode.training and deformable
         if trained and any(x.requires_grad and x.is_cpu for x in module.parameters()):
-            raise InputError("Detectron2 can train deformable convolutions only on a GPU.")
+            raise InputError(
+                "MODEL.RESNETS.DEFORM_ON_PER_STAGE asks for deformable convolutions, which "
+                "Detectron2 can train only on a GPU, and not on a CPU."
+            )
 
     def __call__(self, x: Any) -> Any:
-        device = (x if isinstance(x, Tensor) else x[0]).device.type
-        x = self._prepare(x) if isinstance(x, Tensor) else list(map(self._prepare, x))
+        """Call the module on a tensor, or on a list or dict of tensors."""
+        device, x = tree_leaves(x)[0].device.type, tree_map(self._prepare, x)
         # A CUDA graph would go on using cached casts after the weights have changed.
         with torch.autocast(device, torch.bfloat16, enabled=self.reduced, cache_enabled=False):
             y = self.call(x)
@@ -96,6 +125,8 @@ class Plain:
 
 
 class Chain:
+    """Runs layers one after another."""
+
     def __init__(self, layers: list[Layer]) -> None:
         self.layers = layers
 
@@ -106,7 +137,13 @@ class Chain:
 
 
 class Conv:
-    """A Detectron2 convolution with its FrozenBN, if it has one."""
+    """A Detectron2 convolution, with its FrozenBN folded in if it has one.
+
+    Args:
+        module: the `Conv2d`.
+        mode: how to compute.
+        relu: whether a ReLU follows.
+    """
 
     def __init__(self, module: Any, mode: Mode, relu: bool = False) -> None:
         self.module, self.kernels, self.relu = module, mode.kernels, relu
@@ -125,11 +162,13 @@ class Conv:
                 self._bias = self.bias()
 
     def weight(self) -> Tensor:
+        """Return the folded weight, which is computed anew only if it is being trained."""
         if self._weight is not None:
             return self._weight
         return _Fold.apply(self.module.weight, self.scale.view(-1, 1, 1, 1), self.kernels.dtype)
 
     def bias(self) -> Tensor:
+        """Return the folded bias, which is computed anew only if it is being trained."""
         if self._bias is not None:
             return self._bias
         own = self.module.bias
@@ -176,7 +215,7 @@ class Block:
         return self.finish(self.first(x), skipped)
 
     def finish(self, x: Tensor, skipped: Tensor) -> Tensor:
-        """The rest of the block, from the results of its first convolution and its shortcut."""
+        """Run the rest of the block, from the results of its first convolution and its shortcut."""
         for conv in self.middle:
             x = conv(x)
         return self.kernels.conv_relu(x, self.last.weight(), self.bias, skipped, self.last.geometry)

@@ -11,22 +11,24 @@ import torch
 from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor
 
-from .backbone import Features, StagedBackbone
+from .backbone import BatchedBackbone, Features
 from .batch import PADDING, Batch
 from .boxes import area, clip, decode, take
-from .heads import Predictions, RPNHead, box_heads, shape_heads
+from .heads import Predictions, RPNHead, box_heads, instance_heads
 from .layers import Mode
 
-__all__ = ["Detections", "Network", "Outputs", "Regions"]
+__all__ = ["ModelOutputs", "Network", "PaddedDetections", "Regions"]
 
 
 class Regions(NamedTuple):
+    """The same number of boxes for each image, of which some may be padding."""
+
     boxes: Tensor  # (N, R, 4)
     valid: Tensor  # (N, R), False on padding
 
 
-class Detections(NamedTuple):
-    """Best first, in the pixels of the batch."""
+class PaddedDetections(NamedTuple):
+    """Each image's detections, best first, in the pixels of the batch."""
 
     boxes: Tensor  # (N, R, 4)
     scores: Tensor  # (N, R)
@@ -34,20 +36,40 @@ class Detections(NamedTuple):
 
 
 class Network:
-    """The fast form of a `GeneralizedRCNN`. Build a new one when a constant weight changes."""
+    """The fast form of a `GeneralizedRCNN`. Build a new one when a constant weight changes.
 
-    def __init__(self, model: GeneralizedRCNN, mode: Mode) -> None:
+    Args:
+        model: the stock detector, whose parameters it uses.
+        mode: how to compute.
+        trunk_depth: how many stages the backbone's trunk has, if not those that are frozen.
+    """
+
+    def __init__(self, model: GeneralizedRCNN, mode: Mode, trunk_depth: int | None = None) -> None:
         # The model keeps this object, and a cycle would keep both, and their GPU memory, too long.
-        self.model, self.kernels = weakref.proxy(model), mode.kernels
+        self.model, self.kernels, self.hooked = weakref.proxy(model), mode.kernels, mode.hooked
         self.rpn = model.proposal_generator
-        self.backbone = StagedBackbone(model.backbone, mode)
+        self.backbone = BatchedBackbone(model.backbone, mode, trunk_depth)
         self.rpn_head = None if self.rpn is None else RPNHead(self.rpn.rpn_head, mode)
         self.box_heads = box_heads(model.roi_heads, mode)
-        self.shape_heads = shape_heads(model.roi_heads, self.box_heads[0], mode)
+        self.instance_heads = instance_heads(model.roi_heads, self.box_heads[0], mode)
         self.strides = {name: spec.stride for name, spec in model.backbone.output_shape().items()}
 
+    def has_trunk_of(self, other: "Network") -> bool:
+        """Whether both networks make the same trunk features of a batch."""
+        return self.backbone.has_trunk_of(other.backbone) and all(
+            torch.equal(getattr(self.model, name), getattr(other.model, name))
+            for name in ("pixel_mean", "pixel_std")
+        )
+
+    def test_settings(self) -> str:
+        """Describe the thresholds and counts that detection follows, which a user may change."""
+        owners = [self.box_heads[-1].predictor, self.rpn or self.model]
+        signs = "test_", "nms_", "min_box_size"
+        items = (item for owner in owners for item in vars(owner).items())
+        return repr([item for item in items if any(sign in item[0] for sign in signs)])
+
     def normalize(self, batch: Batch) -> Tensor:
-        """The backbone's input, which is zero on the padding."""
+        """Return the backbone's (N, 3, H, W) input, which is zero on the padding."""
         # Whole rows at a time: broadcasting over the three channels of a pixel does not vectorise.
         count, _, height, width = batch.pixels.shape
         rows = batch.pixels.movedim(1, -1).flatten(2)
@@ -59,20 +81,23 @@ class Network:
         rows = (rows - mean).mul_((across / std)[:, None]).mul_(down.float()[..., None])
         return rows.to(self.kernels.dtype).view(count, height, width, 3).movedim(-1, 1)
 
-    def __call__(
-        self, batch: Batch, pixels: Tensor | None = None, trunk: Features | None = None
-    ) -> "Outputs":
-        """Pass `pixels` and `trunk` if they have been computed for another model."""
-        pixels = self.normalize(batch) if pixels is None else pixels
-        return Outputs(self, batch, self.backbone(pixels, trunk))
+    def trunk_features(self, batch: Batch) -> Features:
+        """Return the output of the backbone's trunk: the batch's own, or else computed."""
+        given = {name: x.to(self.kernels.dtype) for name, x in batch.trunk_features.items()}
+        return given or self.backbone.run_trunk(self.normalize(batch))
 
 
-class Outputs:
+class ModelOutputs:
     """What one model makes of a batch.
 
+    Args:
+        network: the model's fast form.
+        batch: the images.
+        features: the backbone's (N, C, H, W) maps by name, on which this runs the RPN's head.
+
     Attributes:
-        features: the backbone's (N, C, H, W) maps by name.
-        objectness, deltas: the RPN's (N, A) logits and (N, A, 4) deltas, per level, if any.
+        objectness, deltas: the RPN's (N, A) logits and (N, A, 4) deltas for each level. Both are
+            empty if the model has no RPN.
     """
 
     def __init__(self, network: Network, batch: Batch, features: Features) -> None:
@@ -93,12 +118,14 @@ class Outputs:
 
     @cached_property
     def anchors(self) -> list[Tensor]:
-        """(A, 4) per level.
+        """The (A, 4) anchors of each level.
 
         They are the anchor generator's, but Detectron2's main computes those on the host, and a
         CUDA graph cannot hold the copy to the device.
         """
         generator, anchors = self.network.rpn.anchor_generator, []
+        if self.network.hooked:
+            return [boxes.tensor for boxes in generator(self._rpn_maps)]
         levels = zip(self._rpn_maps, generator.strides, generator.cell_anchors, strict=True)
         for features, stride, cell in levels:
             y, x = (torch.arange(n, device=cell.device) for n in features.shape[-2:])
@@ -109,22 +136,32 @@ class Outputs:
 
     @cached_property
     def feature_masks(self) -> dict[str, Tensor]:
-        """(N, H, W) by name: False where a cell lies on the padding."""
+        """(N, H, W) flags for each feature map, which are False on the padding."""
         strides = self.network.strides
         return {name: self.batch.mask(x.shape, strides[name]) for name, x in self.features.items()}
 
     @cached_property
     def anchor_masks(self) -> list[Tensor]:
-        """(N, A) per level: False where an anchor's cell lies on the padding."""
+        """(N, A) flags for each level, which are False where an anchor's cell is padding."""
         rpn = self.network.rpn
         levels = zip(rpn.in_features, rpn.anchor_generator.num_anchors, strict=True)
         return [
             self.feature_masks[x][..., None].expand(-1, -1, -1, n).flatten(1) for x, n in levels
         ]
 
+    @cached_property
+    def training_proposals(self) -> Regions:
+        """The proposals that the box head's regions are sampled from."""
+        return self.proposals(training=True)
+
     @torch.no_grad()
     def proposals(self, training: bool = False, count: int | None = None) -> Regions:
-        """The RPN's proposals, best first, by its training or test settings; `count` at most."""
+        """Return the RPN's proposals, or the precomputed ones, best first.
+
+        Args:
+            training: whether the RPN's counts for training apply, or those for testing.
+            count: how many to keep of each image, if not the RPN's own count.
+        """
         rpn = self.network.rpn
         if rpn is None:
             boxes = self.batch.proposals[:, :count]
@@ -148,13 +185,14 @@ class Outputs:
         return self.network.box_heads[stage](self.features, boxes)
 
     def refine(self, boxes: Tensor, deltas: Tensor, stage: int) -> Tensor:
-        """The boxes that a cascade's `stage` hands to the next."""
+        """Return the (N, R, 4) boxes that a cascade's `stage` makes of `boxes` for the next."""
         transform = self.network.box_heads[stage].predictor.box2box_transform
         return clip(decode(boxes, deltas.detach(), transform), self.batch.sizes).nan_to_num()
 
-    def shapes(self, boxes: Tensor) -> dict[str, Tensor]:
-        """The (N, R, C, M, M) logits of the "mask" and "keypoint" heads, where there are any."""
-        return {kind: head(self.features, boxes) for kind, head in self.network.shape_heads.items()}
+    def instance_logits(self, boxes: Tensor) -> dict[str, Tensor]:
+        """Return the (N, R, C, M, M) logits of any "mask" and "keypoint" heads on some boxes."""
+        heads = self.network.instance_heads
+        return {kind: head(self.features, boxes) for kind, head in heads.items()}
 
     @torch.no_grad()
     def detect(
@@ -163,8 +201,15 @@ class Outputs:
         threshold: float | None = None,
         nms_threshold: float | None = None,
         count: int | None = None,
-    ) -> Detections:
-        """The final detections. Whatever is not given follows the model's test settings."""
+    ) -> PaddedDetections:
+        """Return the final detections. Whatever is not given follows the model's test settings.
+
+        Args:
+            regions: the proposals to classify.
+            threshold: the score that a detection must exceed.
+            nms_threshold: the IoU above which a detection suppresses a worse one of its class.
+            count: how many detections to keep of each image.
+        """
         predictor = self.network.box_heads[-1].predictor
         regions = self.proposals() if regions is None else regions
         threshold = predictor.test_score_thresh if threshold is None else threshold
@@ -193,14 +238,14 @@ class Outputs:
         usable: Tensor,
         threshold: float,
         count: int,
-    ) -> Detections:
-        """The best `count` usable boxes after NMS within each group; all if `count` is negative."""
+    ) -> PaddedDetections:
+        """Keep the best `count` usable boxes after NMS in each group, or all if it is negative."""
         scores, order = torch.where(usable, scores, -torch.inf).sort(descending=True, stable=True)
         boxes, groups = take(boxes, order), torch.where(usable, groups, PADDING).gather(1, order)
         count = min(count, order.shape[1]) if count >= 0 else order.shape[1]
         kept = self.network.kernels.nms(boxes, groups, threshold, count)
         found, kept = kept >= 0, kept.clamp(min=0)
-        return Detections(
+        return PaddedDetections(
             torch.where(found[..., None], take(boxes, kept), 0),
             torch.where(found, scores.gather(1, kept), 0),
             torch.where(found, groups.gather(1, kept), PADDING),

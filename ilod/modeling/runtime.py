@@ -1,28 +1,35 @@
-"""A student and its teacher, ready to run: weights folded, stages shared and graphs recorded."""
+"""A student and its teacher, ready to run: weights folded, trunk shared and graphs captured."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import GeneralizedRCNN
-from torch import Tensor, nn
+from torch import nn
 
-from ..graphs import Replayer
-from ..kernels import Kernels
 from .backbone import Features
 from .batch import Batch
-from .layers import Mode, is_stock
-from .network import Detections, Network, Outputs, Regions
+from .changes import ChangeDetector, has_hooks
+from .graphs import Replayer
+from .kernels import Kernels
+from .layers import Mode, undeclared_module
+from .network import ModelOutputs, Network, PaddedDetections, Regions
 
 __all__ = ["Runtime", "synchronizes_processes"]
 
 
 class Runtime:
-    """Serves the mode that the student is in now, until it is `stale`.
+    """The fast forms of a student and its teacher, for the mode that the student is in now.
+
+    Args:
+        student: the model that trains or detects.
+        teacher: its frozen teacher, if it has one and is training.
+        kernels: how to compute.
+        cuda_graphs: whether CUDA graphs are allowed.
 
     Attributes:
-        replayer: runs functions as CUDA graphs where that pays, or None.
+        student, teacher: their `Network`s.
+        shares_trunk: whether one pass through the student's trunk serves the teacher too.
+        replayer: runs functions as CUDA graphs where that pays, or is None.
         obstacle: why there is no `replayer`.
     """
 
@@ -33,69 +40,73 @@ class Runtime:
         kernels: Kernels,
         cuda_graphs: bool,
     ) -> None:
-        self.training = student.training
-        self.student = Network(student, Mode(kernels, self.training))
-        self.teacher = None if teacher is None else Network(teacher, Mode(kernels, False))
-        self.same_input = teacher is not None and all(
-            torch.equal(getattr(student, name), getattr(teacher, name))
-            for name in ("pixel_mean", "pixel_std")
-        )
-        self.shared_depth = 0
-        if self.teacher is not None and self.same_input:
-            self.shared_depth = self.student.backbone.shared_depth(self.teacher.backbone)
+        parts = [part for model in (student, teacher) if model for part in _parts(model)]
+        modules = [module for part in parts for module in part.modules()]
+        self.hooked = has_hooks(modules)
+        self.student = Network(student, Mode(kernels, student.training, self.hooked))
+        self.teacher, self.shares_trunk = None, False
+        if teacher is not None:
+            mode = Mode(kernels, False, self.hooked)
+            self.teacher = Network(teacher, mode, self.student.backbone.depth)
+            self.shares_trunk = self.teacher.has_trunk_of(self.student)
 
-        modules = [part for model in (student, teacher) if model for part in _modules(model)]
-        self.obstacle = _obstacle_to_graphs(student.device, modules, kernels, cuda_graphs)
+        self.obstacle = None
+        if student.device.type != "cuda":
+            self.obstacle = "they need a GPU"
+        elif not cuda_graphs:
+            self.obstacle = "ILOD.CUDA_GRAPHS is False"
+        elif not kernels.capturable:
+            self.obstacle = "the plain NMS waits for the GPU"
+        elif self.hooked:
+            self.obstacle = "a graph would skip the model's hooks"
+        elif (own := undeclared_module(nn.ModuleList(parts), "capturable")) is not None:
+            self.obstacle = f"{type(own).__name__} is not declared capturable"
+        elif synchronizes_processes(modules):
+            self.obstacle = "SyncBatchNorm waits for other processes"
         self.replayer = None if self.obstacle else Replayer()
-        self._watched = [tensor for module in modules for tensor in _foldable(module)]
-        self._stamp = self._read_stamp()
+        self._changes = ChangeDetector(modules, student.training)
+        self._parts = list(map(id, _parts(student)))
 
-    @property
-    def stale(self) -> bool:
-        """Whether a tensor taken for constant has been changed, or one frozen or thawed."""
-        return self._stamp != self._read_stamp()
+    def is_stale(self, student: GeneralizedRCNN) -> bool:
+        """Whether either model has been changed in a way that calls for a new runtime."""
+        return self._changes.changed or self._parts != list(map(id, _parts(student)))
 
-    def _read_stamp(self) -> list[Any]:
-        return [
-            (x.data_ptr(), None if self.training and x.requires_grad else x._version)
-            for x in self._watched
-        ]
+    def features(self, batch: Batch) -> tuple[Features, Features | None]:
+        """Return the feature maps of the student's backbone and of the teacher's, if it has one."""
+        trunk, teacher_features = self.student.trunk_features(batch), None
+        if self.teacher is not None:
+            with torch.no_grad():
+                own = trunk if self.shares_trunk else self.teacher.trunk_features(batch)
+                teacher_features = self.teacher.backbone.run_rest(own)
+        return self.student.backbone.run_rest(trunk), teacher_features
 
-    def outputs(self, batch: Batch) -> tuple[Outputs, Outputs | None]:
-        """The student's and the teacher's outputs, from one pass through the stages they share."""
-        if self.teacher is None:
-            return self.student(batch), None
+    def teacher_outputs(self, batch: Batch, features: Features | None) -> ModelOutputs | None:
+        """Return the teacher's outputs, given the second result of `features`."""
+        if self.teacher is None or features is None:
+            return None
         with torch.no_grad():
-            pixels = self.student.normalize(batch)
-            trunk = self.student.backbone.trunk(pixels, self.shared_depth)
-            teacher = self.teacher(batch, pixels if self.same_input else None, trunk)
-        return self.student(batch, pixels, trunk), teacher
+            return ModelOutputs(self.teacher, batch, features)
 
-    def detect(self, batch: Batch) -> tuple[Detections, Regions, Features]:
-        """The student's detections, and the proposals and features that they come from."""
+    def outputs(self, batch: Batch) -> tuple[ModelOutputs, ModelOutputs | None]:
+        """Return the outputs of the student and of the teacher, if it has one."""
+        student, teacher = self.features(batch)
+        return ModelOutputs(self.student, batch, student), self.teacher_outputs(batch, teacher)
 
-        def detect(*tensors: Tensor) -> tuple[Detections, Regions, Features]:
-            outputs = self.student(Batch(*tensors))
+    def detect(self, batch: Batch) -> tuple[PaddedDetections, Regions, Features]:
+        """Return the student's detections, and the proposals and features that they come from.
+
+        The features are left out unless a mask or keypoint head needs them.
+        """
+
+        def detect(batch: Batch) -> tuple[PaddedDetections, Regions, Features]:
+            outputs, _ = self.outputs(batch)
             proposals = outputs.proposals()
-            features = outputs.features if self.student.shape_heads else {}  # A graph keeps these.
+            features = outputs.features if self.student.instance_heads else {}
             return outputs.detect(proposals), proposals, features
 
-        return detect(*batch) if self.replayer is None else self.replayer(detect, batch)
-
-
-def _obstacle_to_graphs(
-    device: torch.device, modules: list[nn.Module], kernels: Kernels, wanted: bool
-) -> str | None:
-    if device.type != "cuda":
-        return "they need a GPU"
-    if not wanted:
-        return "ILOD.CUDA_GRAPHS is False"
-    if not kernels.capturable:
-        return "the plain NMS waits for the GPU"
-    for module in modules:
-        if not is_stock(module):
-            return f"a graph would skip the Python code of {type(module).__name__}"
-    return "SyncBatchNorm waits for other processes" if synchronizes_processes(modules) else None
+        if self.replayer is None:
+            return detect(batch)
+        return self.replayer(detect, [batch], self.student.test_settings())
 
 
 def synchronizes_processes(modules: Iterable[nn.Module]) -> bool:
@@ -103,12 +114,6 @@ def synchronizes_processes(modules: Iterable[nn.Module]) -> bool:
     return any(x.training and "SyncBatchNorm" in type(x).__name__ for x in modules)
 
 
-def _modules(model: GeneralizedRCNN) -> list[nn.Module]:
+def _parts(model: GeneralizedRCNN) -> list[nn.Module]:
     parts = model.backbone, model.proposal_generator, model.roi_heads
-    return [module for part in parts if part is not None for module in part.modules()]
-
-
-def _foldable(module: nn.Module) -> list[Tensor]:
-    if isinstance(module, FrozenBatchNorm2d):
-        return list(module.buffers())
-    return list(module.parameters(recurse=False))
+    return [part for part in parts if part is not None]

@@ -1,7 +1,7 @@
-"""Matching anchors and proposals to labelled boxes, and drawing the ones to train on.
+"""Matching anchors and proposals to the ground truth, and drawing the ones to train on.
 
-The rules are Detectron2's, for a whole batch at once. Shapes: N images, G slots for labelled boxes,
-M candidates, S samples.
+The rules are Detectron2's, for a whole batch at once. Shapes: N images, G slots for ground-truth
+boxes, M candidates, S samples.
 """
 
 from typing import NamedTuple
@@ -12,25 +12,28 @@ from torch import Tensor
 
 from .batch import CROWD, Targets
 from .boxes import area, intersection, pairwise_iou, take
-from .network import Outputs, Regions
+from .network import ModelOutputs, Regions
 
 __all__ = ["Matches", "Sample", "Samples", "draw", "match", "rematch", "sample"]
 
-_CHUNK = 16  # Labelled boxes per pass, which bounds the (N, G, M) overlap matrices.
+_CHUNK = 16  # Ground-truth boxes per pass, which bounds the (N, G, M) overlap matrices.
 _CROWDED = 0.5  # A candidate with more of its area than this in a crowd is not background.
 
 
 class Matches(NamedTuple):
-    """(N, M) each. A candidate that is neither positive nor negative is ignored."""
+    """How each of (N, M) candidates is labelled. One that is neither kind is ignored."""
 
-    target: Tensor  # The slot of the labelled box that it overlaps most.
+    target: Tensor  # The slot of the ground-truth box that it overlaps most.
     iou: Tensor
     positive: Tensor
     negative: Tensor
 
 
 class Sample(NamedTuple):
-    """(N, S) each, and (N, S, 4) boxes. Positives come first, and padding repeats valid ones."""
+    """The S candidates drawn from each image. Every field is (N, S), and `boxes` (N, S, 4).
+
+    Positives come first, and the padding, where `valid` is False, repeats valid candidates.
+    """
 
     indices: Tensor  # Among the candidates.
     boxes: Tensor
@@ -41,18 +44,20 @@ class Sample(NamedTuple):
 
 
 class Samples(NamedTuple):
+    """The anchors that the RPN's losses count, and the regions that the box head's count."""
+
     anchors: Sample | None  # None if the model has no RPN.
     regions: Sample
 
 
 @torch.no_grad()
-def sample(outputs: Outputs, targets: Targets) -> Samples:
+def sample(outputs: ModelOutputs, targets: Targets) -> Samples:
     """Draw the anchors for the RPN's losses and the regions for the box head's."""
     anchors = _sample_anchors(outputs, targets) if outputs.objectness else None
     return Samples(anchors, _sample_regions(outputs, targets))
 
 
-def _sample_anchors(outputs: Outputs, targets: Targets) -> Sample:
+def _sample_anchors(outputs: ModelOutputs, targets: Targets) -> Sample:
     rpn, sizes = outputs.network.rpn, outputs.batch.sizes
     anchors = torch.cat(outputs.anchors)[None]
     matches = match(anchors, targets, rpn.anchor_matcher)
@@ -67,9 +72,9 @@ def _sample_anchors(outputs: Outputs, targets: Targets) -> Sample:
     return _choose(candidates, matches, rpn.batch_size_per_image, rpn.positive_fraction)
 
 
-def _sample_regions(outputs: Outputs, targets: Targets) -> Sample:
+def _sample_regions(outputs: ModelOutputs, targets: Targets) -> Sample:
     heads = outputs.network.model.roi_heads
-    candidates = outputs.proposals(training=True)
+    candidates = outputs.training_proposals
     if heads.proposal_append_gt:
         candidates = Regions(
             torch.cat([candidates.boxes, targets.boxes], 1),
@@ -81,7 +86,7 @@ def _sample_regions(outputs: Outputs, targets: Targets) -> Sample:
 
 @torch.no_grad()
 def rematch(regions: Sample, boxes: Tensor, targets: Targets, matcher: Matcher) -> Sample:
-    """The same regions, moved to `boxes` by a cascade's stage and labelled for the next."""
+    """Label `regions` for a cascade's next stage, once a stage has moved them to `boxes`."""
     target, iou, positive, negative = match(boxes, targets, matcher)
     valid = regions.valid & (area(boxes) > 0) & (positive | negative)
     return Sample(regions.indices, boxes, valid, positive & valid, target, iou)
@@ -130,14 +135,14 @@ def _choose(candidates: Regions, matches: Matches, count: int, positive_fraction
 
 @torch.no_grad()
 def draw(regions: Regions, count: int) -> Regions:
-    """`count` of each image's valid regions, at random and without replacement."""
+    """Draw `count` of each image's valid regions, at random and without replacement."""
     key = torch.rand(regions.valid.shape, device=regions.valid.device)
     index, valid = _top(torch.where(regions.valid, key, -1), count)
     return Regions(take(regions.boxes, index), valid)
 
 
 def _top(key: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The indices of the highest keys, and which of them are not negative.
+    """Return the indices of the highest keys, and which of them are not negative.
 
     The other slots repeat those in turn, so that a trainable BatchNorm never sees padding.
     """

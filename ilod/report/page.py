@@ -11,8 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from ..errors import InputError
-from ..files import encode, replacing, write_bytes
-from ..ownership import Outputs, sealed
+from ..utils.files import encode, replacing, write_bytes
+from ..utils.ownership import OwnFiles, sealed
 from .charts import accuracy_charts, loss_charts
 from .runs import Run, read_runs
 from .series import Series, group_runs
@@ -40,7 +40,7 @@ def write_report(runs: Sequence[Path], out: Path) -> list[Path]:
     writers = {".html": _as_page, ".csv": as_csv, ".md": as_markdown, ".tex": as_latex}
     if out.suffix.lower() not in writers:
         raise InputError(f"{out}: a report's name ends in one of {', '.join(writers)}.")
-    found, outputs = read_runs(runs), Outputs()
+    found, outputs = read_runs(runs), OwnFiles()
     tables = list(writers)[1:] if out.suffix.lower() == ".html" else []
     for path in (paths := [out, *map(out.with_suffix, tables)]):
         if path.is_dir() or path.resolve() in (run.file for run in found):

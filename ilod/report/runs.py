@@ -9,8 +9,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from ..checkpoint.version import FORMAT_VERSION
 from ..errors import InputError
-from ..formats import FORMAT_VERSION
 
 __all__ = ["Run", "Step", "read_losses", "read_runs"]
 

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from ilod import InputError
-from ilod.data.holdout import hold_out, source_picture
+from ilod.data.holdout import hold_out, source_image
 
 
 def record(name, *classes, difficult=0):
@@ -23,8 +23,8 @@ def names(records):
 def test_source_picture():
     digest = "2f319e949748145fb22dcb52bb325a0c"
     for name in ("a.png", f"a_png.rf.{digest}.jpg", f"a_png-rf-{digest}_jpg.rf.{digest}.jpg"):
-        assert source_picture(f"/d/{name}") == "/d/a.png"
-    assert source_picture("/d/surf.rf-1.jpg") == "/d/surf.rf-1.jpg"
+        assert source_image(f"/d/{name}") == "/d/a.png"
+    assert source_image("/d/surf.rf-1.jpg") == "/d/surf.rf-1.jpg"
 
 
 def test_each_class_and_the_background_give_their_share():

@@ -8,7 +8,8 @@ from PIL import Image
 
 import tiny
 from ilod import InputError
-from ilod.data import load_dataset, pictures
+from ilod.data import images as pictures
+from ilod.data import load_dataset
 from ilod.data.loaders import DetectionLoader, TrainLoader
 
 

@@ -4,10 +4,10 @@ import pytest
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ilod import InputError
-from ilod.config_files import SHIPPED, load_config
+from ilod.config.loading import SHIPPED, load_config
 from ilod.data.catalog import register_builtin_splits
 from ilod.data.protocol import Protocol
-from ilod.engine.plan import plan
+from ilod.experiment.plan import plan
 
 NAMES = ["19+1", "15+5", "10+10", "15+1x5", "10+2x5", "5+5x3"]
 

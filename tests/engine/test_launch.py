@@ -13,7 +13,7 @@ import torch
 
 import tiny
 from ilod.cli.train_net import main
-from ilod.engine.locks import locked
+from ilod.experiment.locks import locked
 
 ROOT = Path(__file__).resolve().parents[2]
 VALUES = {"ILOD.PROTOCOL.INCREMENTS": [3, 2], "SOLVER.MAX_ITER": 3}
@@ -44,8 +44,8 @@ import torch, tiny
 from pathlib import Path
 from detectron2.utils import comm
 from ilod.engine.launch import average_gradients, launch
-from ilod.kernels.checks import relative_error
-from ilod.modeling.batch import Batch
+from ilod.modeling.kernels.checks import relative_error
+
 from ilod.modeling.sampling import Sample, Samples, sample
 
 def main():
@@ -58,7 +58,7 @@ def main():
     expected = torch.autograd.grad(sum(model.losses(batch, samples).values()), weights)
     own = slice(2 * comm.get_rank(), 2 * comm.get_rank() + 2)
     share = Samples(*(Sample(*(x[own] for x in drawn)) for drawn in samples))
-    sum(model.losses(Batch(*(x[own] for x in batch)), share).values()).backward()
+    sum(model.losses(batch.select(own), share).values()).backward()
     assert relative_error(weights[0].grad, expected[0]) > 1e-2
     average_gradients(weights)
     assert all(relative_error(x.grad, y) < 1e-3 for x, y in zip(weights, expected))

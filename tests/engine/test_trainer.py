@@ -13,13 +13,13 @@ from detectron2.modeling import GeneralizedRCNN
 
 import tiny
 from ilod import IncrementalTrainer, InputError, Method, register_method
+from ilod.checkpoint.model_folder import ModelFolder
+from ilod.checkpoint.weights import read_checkpoint
+from ilod.commands.demo.scenes import CLASSES
+from ilod.config.keys import changed
 from ilod.data.catalog import Source, register_split
 from ilod.data.protocol import Protocol
-from ilod.demo.scenes import CLASSES
 from ilod.engine import solver
-from ilod.model_folder import ModelFolder
-from ilod.settings import changed
-from ilod.weights import read_checkpoint
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ from pycocotools.cocoeval import COCOeval
 
 import tiny
 from ilod import InputError
-from ilod.config_files import SHIPPED, load_config
-from ilod.engine.plan import plan
-from ilod.engine.run import run
+from ilod.config.keys import changed
+from ilod.config.loading import SHIPPED, load_config
 from ilod.evaluation.coco import build_evaluator
+from ilod.evaluation.detections import Detections, GroundTruth
 from ilod.evaluation.results import as_row
-from ilod.evaluation.rows import Found, Truth
+from ilod.experiment.plan import plan
+from ilod.experiment.run import run
 from ilod.report.terminal import print_results
-from ilod.settings import changed
 
 CONFIGS = [*sorted(SHIPPED.glob("coco/*.yaml")), *sorted(SHIPPED.glob("paper/coco_*.yaml"))]
 
@@ -157,9 +157,9 @@ def test_every_protocol_runs(file, tmp_path, capsys):
 
 def test_masks_are_scored_by_their_pixels():
     evaluator = build_evaluator(stage_of("coco/40+40", 0).cfg.DATASETS.TEST[0])
-    truth = Truth.of(evaluator.records, masks=True)
+    truth = GroundTruth.of(evaluator.records, masks=True)
     truth = truth[truth.ordinary]
-    found = Found(truth.image, truth.classes, truth.boxes + 1000, np.ones(len(truth)))
+    found = Detections(truth.image, truth.classes, truth.boxes + 1000, np.ones(len(truth)))
     found.masks[:] = truth.masks
     evaluator._found = [found]
     means = evaluator.evaluate()["bbox"]

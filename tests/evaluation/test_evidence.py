@@ -7,8 +7,8 @@ from pycocotools.cocoeval import COCOeval
 
 from benchmarks.scoring import dense_scenes, score
 from ilod.evaluation.ap import Matches, Metric
+from ilod.evaluation.detections import best_overlap
 from ilod.evaluation.evidence import Evidence
-from ilod.evaluation.rows import best_overlap
 
 AREA = {"AP50": Metric([0], None)}
 

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from ilod import graphs, kernels
+from ilod.modeling import graphs, kernels
 from simulated_gpu import SimulatedGPU
 
 

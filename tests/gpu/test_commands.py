@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from ilod.analysis.published import EXPERIMENTS
-from ilod.demo import story
-from ilod.rcnn import IncrementalRCNN
+from ilod.commands.demo import run as story
+from ilod.commands.paper.published import EXPERIMENTS
+from ilod.modeling.meta_arch import IncrementalRCNN
 
 pytestmark = pytest.mark.simulated_gpu
 

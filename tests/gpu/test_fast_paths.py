@@ -19,11 +19,11 @@ from ilod.data.loaders import DetectionLoader, TrainLoader
 from ilod.engine.checkpointer import detector_state
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
-from ilod.graphs import Replayer
-from ilod.kernels import select_dtype, select_kernels
-from ilod.kernels.checks import random_boxes, relative_error
-from ilod.kernels.nms import plain_nms
 from ilod.methods import METHODS, FasterILOD
+from ilod.modeling.graphs import Replayer
+from ilod.modeling.kernels import select_dtype, select_kernels
+from ilod.modeling.kernels.checks import random_boxes, relative_error
+from ilod.modeling.kernels.nms import plain_nms
 from ilod.modeling.sampling import Samples, sample
 
 PLAIN = {"ILOD.FAST_KERNELS": False, "ILOD.PRECISION": "fp32"}

@@ -10,16 +10,17 @@ from detectron2.modeling import BACKBONE_REGISTRY, Backbone, build_model
 import tiny
 from architectures import FLAT
 from gpu_runs import CUDA, EAGER, TALL, batches, detect, train
-from ilod import InputError, kernels, register_method
+from ilod import InputError, register_method
+from ilod.config.keys import changed
 from ilod.data.loaders import TrainLoader
 from ilod.data.readers.load import load_dataset
-from ilod.kernels import roi_align_cpu
-from ilod.kernels.checks import relative_error
-from ilod.kernels.conv import plain_conv_relu
-from ilod.kernels.nms import plain_nms
-from ilod.kernels.roi_align import fast_roi_align
 from ilod.methods import FasterILOD
-from ilod.settings import changed
+from ilod.modeling import kernels
+from ilod.modeling.kernels import roi_align_cpu
+from ilod.modeling.kernels.checks import relative_error
+from ilod.modeling.kernels.conv import plain_conv_relu
+from ilod.modeling.kernels.nms import plain_nms
+from ilod.modeling.kernels.roi_align import fast_roi_align
 
 pytestmark = pytest.mark.simulated_gpu
 

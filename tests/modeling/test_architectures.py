@@ -8,13 +8,13 @@ from detectron2.utils.events import EventStorage
 import tiny
 from architectures import ARCHITECTURES, inputs, student
 from ilod import InputError
+from ilod.checkpoint.model_files import find_model
+from ilod.config.keys import changed
 from ilod.engine.checkpointer import detector_state
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
-from ilod.kernels.checks import relative_error
-from ilod.model_files import find_model
+from ilod.modeling.kernels.checks import relative_error
 from ilod.modeling.sampling import sample
-from ilod.settings import changed
 from tiny import Syncs, replay_samples
 
 
@@ -27,8 +27,8 @@ def test_the_grown_model_starts_as_its_teacher(tmp_path, name):
         ours, theirs = (x.classify(batch.boxes, stage) for x in (new, old))
         found = ours.logits[..., [0, 1, 2, 5]], ours.deltas[..., : theirs.deltas.shape[-1]]
         torch.testing.assert_close(found, theirs[:2], atol=1e-5, rtol=0)
-    for kind, logits in old.shapes(batch.boxes).items():
-        found = new.shapes(batch.boxes)[kind][:, :, : logits.shape[2]]
+    for kind, logits in old.instance_logits(batch.boxes).items():
+        found = new.instance_logits(batch.boxes)[kind][:, :, : logits.shape[2]]
         torch.testing.assert_close(found, logits, atol=1e-5, rtol=0)
 
 
@@ -45,7 +45,7 @@ def test_a_step_trains_without_waiting_and_stock_detectron2_loads_the_result(
         names, values = update(items)
     assert syncs.found == []
     assert values.isfinite().all()
-    assert ("loss_distill_shape" in names) == ("mask" in name or name == "keypoint")
+    assert ("loss_distill_instance" in names) == ("mask" in name or name == "keypoint")
     for key, weight in model.named_parameters():
         assert not weight.requires_grad or weight.grad is not None, key
     assert not tiny.same_state(model.state_dict(), before)

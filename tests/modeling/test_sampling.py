@@ -5,8 +5,8 @@ from detectron2.structures import pairwise_iou
 
 import tiny
 from ilod import InputError
-from ilod.data.pictures import resized_shape
-from ilod.modeling.batch import CROWD, PADDING, Canvases, Layout, Targets, collate
+from ilod.data.images import resized_shape
+from ilod.modeling.batch import CROWD, PADDING, BatchSpec, Canvases, Targets, collate
 from ilod.modeling.network import Regions
 from ilod.modeling.sampling import draw, match, sample
 
@@ -17,7 +17,7 @@ RPN_MATCHER = Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True)
 @pytest.mark.parametrize("canvases", [None, Canvases(96, 128)])
 def test_every_box_of_a_crowded_picture_is_matched_as_by_detectron2(canvases):
     inputs = tiny.batch(counts=(300, 2))
-    batch = collate(inputs, CPU, Layout(5, canvases=canvases))
+    batch = collate(inputs, CPU, BatchSpec(5, 0, canvases=canvases))
     assert (batch.classes >= 0).sum(1).tolist() == [300, 2]
     candidates = tiny.batch(counts=(900, 1), seed=1)[0]["instances"].gt_boxes
     found = match(candidates.tensor[None], batch.targets, RPN_MATCHER)
@@ -66,7 +66,7 @@ def test_draws_are_uniform_and_pad_with_real_regions():
 
 def test_a_label_beyond_the_classes_is_refused():
     with pytest.raises(InputError, match="class 5"):
-        collate(tiny.batch(classes=(5, 6)), CPU, Layout(5))
+        collate(tiny.batch(classes=(5, 6)), CPU, BatchSpec(5))
 
 
 def test_a_cpu_pads_to_the_batch(tmp_path):

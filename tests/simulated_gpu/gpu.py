@@ -24,7 +24,7 @@ class SimulatedGPU(contextlib.ExitStack):
         memory: the bytes of each device.
         overhead: the bytes of those that the allocator cannot have.
         capability: (7, 5) is a T4, and from (8, 0) on a card computes in bf16.
-        arithmetic: if False, the costly operators give zeros and replays do nothing, which is
+        arithmetic: if False, large tensors are not computed and replays do nothing, which is
             enough for tracing allocations.
 
     Attributes:
@@ -150,9 +150,9 @@ class SimulatedGPU(contextlib.ExitStack):
         stream, is_random = self.streams[device], torch.Tag.nondeterministic_seeded in operator.tags
 
         def run():
-            if not self.arithmetic and operator.name() in kernels.WITHOUT_ARITHMETIC:
-                return kernels.WITHOUT_ARITHMETIC[operator.name()](operator, *args, **kwargs)
-            return operator(*args, **kwargs)
+            if self.arithmetic:
+                return operator(*args, **kwargs)
+            return kernels.without_arithmetic(operator, args, kwargs)
 
         if stream.capture is not None:
             stream.capture.random |= is_random

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _VISION = torch.ops.torchvision
 
@@ -87,26 +87,41 @@ def offsets_from_the_host(original):
     return create
 
 
-def _zeros(operator, *args, **kwargs):
-    """Zeros in the shape and layout of an operator's results."""
-    is_nhwc = any(isinstance(x, torch.Tensor) and not x.is_contiguous() for x in args)
-
-    def zeros(y):
-        layout = torch.channels_last if is_nhwc and y.dim() == 4 else torch.contiguous_format
-        return torch.empty(y.shape, dtype=y.dtype, memory_format=layout).zero_()
-
-    shapes = tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
-    return tree_map_only(torch.Tensor, zeros, operator(*shapes, **kwargs))
-
-
-WITHOUT_ARITHMETIC = {
-    "aten::convolution": _zeros,
-    "aten::convolution_backward": _zeros,
-    "aten::addmm": _zeros,
-    "aten::mm": _zeros,
-    "ilod::roi_align": lambda _, cells, grid, levels, side, step: cells[0].new_zeros(
+_LARGE = 200_000  # Elements. The kernels' own checks stay below this, and so are computed.
+_RESULTS = {
+    "ilod::roi_align": lambda cells, grid, levels, side, step: cells[0].new_empty(
         levels.numel(), side, side, cells[0].shape[-1]
     ),
-    "ilod::roi_align_backward": lambda _, grad, *rest: grad.new_zeros(rest[3]),
-    "ilod::nms": lambda _, boxes, groups, threshold, count: groups.new_zeros(len(boxes), count),
+    "ilod::roi_align_backward": lambda grad, *rest: grad.new_empty(rest[3]),
+    "ilod::nms": lambda boxes, groups, threshold, count: groups.new_empty(len(boxes), count),
 }
+
+
+def without_arithmetic(operator, args, kwargs):
+    """Allocate the results of an operator on large tensors, but leave out the computing.
+
+    Small results are zeros, so that they can serve as indices. Large ones are never touched.
+    """
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    sizes = [x.untyped_storage().nbytes() // x.itemsize for x in tensors]
+    is_large = max(sizes, default=0) > (6000 if operator.name() == "ilod::nms" else _LARGE)
+    if not is_large or operator.is_view or operator.name() == "aten::_lazy_clone":
+        return operator(*args, **kwargs)
+    if operator.name() == "aten::equal":
+        return True
+    if operator._schema.is_mutable:
+        return kwargs.get("out", args[0]) if operator._schema.returns else None
+
+    def on_meta(x):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+    def allocate(x):
+        if "convolution" in operator.name() and x.dim() == 4:  # Their meta kernels ignore layouts.
+            x = x.contiguous(memory_format=torch.channels_last)
+        result = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+        return result if x.numel() > _LARGE else result.zero_()
+
+    args, kwargs = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+    kwargs = {key: x for key, x in kwargs.items() if key != "device"}
+    shapes = _RESULTS.get(operator.name(), operator)(*args, **kwargs)
+    return tree_map_only(torch.Tensor, allocate, shapes)

@@ -12,11 +12,11 @@ from itertools import takewhile
 from typing import Any
 
 from ...errors import InputError
-from . import shapes
+from ...utils.text import flag, number, read_bytes, read_text
+from . import segmentations as shapes
 from .collector import Box, Collector
 from .folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folders, stem
 from .splits import WHOLE, Layout, is_split_folder, role
-from .text import flag, number, read_bytes, read_text
 
 __all__ = ["find", "from_file"]
 

@@ -5,8 +5,9 @@ import unicodedata
 from typing import Any, NamedTuple
 
 from ...errors import InputError
-from . import shapes
-from .dataset import Problem, Record, class_key
+from ...utils.class_names import class_key
+from . import segmentations as shapes
+from .dataset import Problem, Record
 from .images import image_size
 
 __all__ = ["Box", "Collector"]

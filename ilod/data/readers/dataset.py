@@ -1,11 +1,10 @@
 """What every reader returns."""
 
-import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-__all__ = ["Dataset", "Problem", "Record", "class_key"]
+__all__ = ["Dataset", "Problem", "Record"]
 
 Record = dict[str, Any]
 
@@ -36,8 +35,3 @@ class Dataset:
     format: str
     root: Path
     split: str | None
-
-
-def class_key(name: str) -> str:
-    """Equal for names that differ only by case, surrounding white space or Unicode form."""
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from ...errors import InputError
-from ...ownership import is_output_folder, without_drawings
+from ...utils.ownership import is_output_folder, without_drawings
 from .images import IMAGE_SUFFIXES
 from .splits import role
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from ...errors import InputError
-from ...limits import MAX_PIXELS
+from ...utils.limits import MAX_PIXELS
 
 __all__ = ["IMAGE_SUFFIXES", "image_size", "read_image", "verify_image"]
 

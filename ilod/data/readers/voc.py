@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from xml.etree import ElementTree
 
 from ...errors import InputError
+from ...utils.text import flag, number, read_lines, read_text
 from .collector import Box, Collector
 from .folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folders, name_key, stem, suffix
 from .images import IMAGE_SUFFIXES
 from .splits import WHOLE, Layout, is_split_folder
-from .text import flag, number, read_lines, read_text
 
 __all__ = ["find_listed", "find_loose", "has_xml"]
 

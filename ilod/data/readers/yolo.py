@@ -7,14 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ...class_names import names_in, read_names
 from ...errors import InputError
+from ...utils.class_names import class_key, names_in, read_names
+from ...utils.text import number, read_bytes, read_lines, read_tree
 from .collector import Box, Collector
-from .dataset import class_key
 from .folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folders, name_key, stem, suffix
 from .images import IMAGE_SUFFIXES, image_size
 from .splits import WHOLE, Layout, is_split_folder, role
-from .text import number, read_bytes, read_lines, read_tree
 
 __all__ = ["CONFIG_SUFFIXES", "find", "find_bare", "from_config"]
 

@@ -1,0 +1,85 @@
+"""`ilod eval`: a model's AP on a dataset, with classes matched by name."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.model_folder import ModelFolder
+from ..config.keys import changed
+from ..data import class_key
+from ..data.catalog import register
+from ..data.protocol import relabel
+from ..data.seen import seen_by
+from ..data.settings import caps_for
+from ..errors import InputError
+from ..evaluation.results import without_thin_means
+from ..experiment.plan import require_choices
+from ..predictor import Detector
+from ..utils.console import say
+from .datasets import labelled_classes, leave_out_seen, load_for_testing, with_groups
+from .train import AP_RULE, as_settings
+
+__all__ = ["evaluate"]
+
+
+def evaluate(
+    model: str | Path,
+    data: str | Path,
+    *,
+    config: str | Path | None = None,
+    class_names: str | Path | Sequence[str] | None = None,
+    split: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    ap_rule: str | None = None,
+    settings: Sequence[Any] = (),
+) -> dict[str, Any]:
+    """Score a model on the images of a dataset that none of its steps was trained on.
+
+    Args:
+        model: a model folder, or a Detectron2 checkpoint together with `config` and `class_names`.
+        data: a VOC, COCO or YOLO dataset.
+        config: a checkpoint's config file or model-zoo name.
+        class_names: a checkpoint's, as a list or a file.
+        split: by default the validation split. One that is named, and that was trained on in
+            full, is scored as it is, and "held_out" is then False.
+        rename: new names for the data's classes, by their own.
+        ap_rule: "coco", the default, or "voc" for the 11 points of VOC 2007.
+        settings: config keys and values in turn.
+
+    Returns:
+        AP in percent, overall and under "per_class", with counts and intervals under "evidence".
+        A class with no boxes has None, and so has a mean that rests on too few objects.
+    """
+    settings = [*AP_RULE, *as_settings(settings, {AP_RULE[0]: ap_rule})]
+    detector = Detector.open(model, config, class_names, settings, "eval")
+    cfg, names = detector.cfg, detector.class_names
+    require_choices(cfg)
+    dataset = load_for_testing(data, split, rename or {})
+    known, labelled = set(map(class_key, names)), labelled_classes(dataset)
+    unknown = [name for name in labelled if class_key(name) not in known]
+    if len(unknown) == len(labelled):
+        raise InputError(
+            f"{data} has no box of a class that the model knows. It has {labelled}, and the model "
+            f"{names}. --rename can match them."
+        )
+    if unknown:
+        say(f"Not scored, as the model does not know them: {', '.join(unknown)}")
+
+    unseen = leave_out_seen(dataset, seen_by(cfg.MODEL.WEIGHTS))
+    if not unseen.records and split is None:
+        raise InputError(
+            f"{data}: the model was trained on all of these images, so they cannot measure it."
+        )
+    records = with_groups(relabel(unseen if unseen.records else dataset, names))
+    folder = ModelFolder.of(cfg.MODEL.WEIGHTS)
+    base = len(folder.steps[0]["new_classes"]) if folder else len(known)
+    rule = cfg.ILOD.PROTOCOL.AP_RULE
+    register("ilod_evaluated", lambda: records, names, num_base_classes=base, ap_rule=rule)
+    detector = Detector(changed(cfg, caps_for(cfg, records, settings[::2], training=False)), names)
+    results, _ = detector.evaluate("ilod_evaluated", "Evaluating")
+    return without_thin_means(results) | {
+        "split": dataset.split,
+        "images": len(records),
+        "held_out": bool(unseen.records),
+        "unknown_classes": unknown,
+    }

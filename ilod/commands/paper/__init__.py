@@ -1,0 +1,1 @@
+"""`ilod paper`: the tables and figures of the Faster ILOD paper."""

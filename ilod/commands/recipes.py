@@ -1,0 +1,90 @@
+"""Settings that work untuned, from the model and the machine. The data sets the schedule."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from ..config.keys import changed
+from ..config.loading import SHIPPED, load_config, override
+from ..engine.solver import for_increment
+from ..errors import InputError
+from ..utils.devices import chosen_device
+
+__all__ = ["PRESETS", "for_adding", "for_training"]
+
+PRESETS = {"small": "recipes/small.yaml", "base": "recipes/base.yaml"}
+_SMALL_PICTURES = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
+
+
+def for_training(preset: str | None, settings: Sequence[Any]) -> CfgNode:
+    preset = preset or ("small" if chosen_device(settings) == "cpu" else "base")
+    if preset not in PRESETS:
+        raise InputError(f"There is no preset {preset!r}. Choose {' or '.join(PRESETS)}.")
+    cfg = load_config(SHIPPED / PRESETS[preset], ["MODEL.DEVICE", chosen_device(settings)])
+    return _finish(_fit_to_machine(cfg, cpu_iterations=2000), settings)
+
+
+def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
+    """The model's own config, with other training settings. Its inference settings stay.
+
+    They are a preset's, whose AdamW adapts its rate to the scale of a checkpoint's weights.
+    """
+    model = _finish(model.clone(), settings)
+    quickly = _is_small(model) or chosen_device(settings) == "cpu"
+    recipe = for_increment(load_config(SHIPPED / PRESETS["small" if quickly else "base"]))
+    short, rpn, heads = model.INPUT.MIN_SIZE_TEST, model.MODEL.RPN, model.MODEL.ROI_HEADS
+    values: dict[str, Any] = {
+        section: recipe[section] for section in ("SOLVER", "DATALOADER", "ILOD")
+    } | {
+        "MODEL.DEVICE": chosen_device(settings),
+        "MODEL.BACKBONE.FREEZE_AT": max(model.MODEL.BACKBONE.FREEZE_AT, 2),
+        "MODEL.RPN.PRE_NMS_TOPK_TRAIN": min(rpn.PRE_NMS_TOPK_TRAIN, 6000),
+        "MODEL.RPN.POST_NMS_TOPK_TRAIN": min(rpn.POST_NMS_TOPK_TRAIN, 1000),
+        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": min(heads.BATCH_SIZE_PER_IMAGE, 192),
+        "INPUT.MIN_SIZE_TRAIN": (round(0.75 * short), short),
+        "INPUT.MIN_SIZE_TRAIN_SAMPLING": "range",
+        "INPUT.MAX_SIZE_TRAIN": model.INPUT.MAX_SIZE_TEST,
+        "INPUT.CROP.ENABLED": False,
+        "TEST.EVAL_PERIOD": 0,
+        "TEST.EXPECTED_RESULTS": [],
+        "TEST.PRECISE_BN.ENABLED": False,
+        "VIS_PERIOD": 0,
+        "SEED": 0,
+    }
+    return _finish(_fit_to_machine(changed(model, values), cpu_iterations=200), settings)
+
+
+def _is_small(cfg: CfgNode) -> bool:
+    return 0 < cfg.INPUT.MIN_SIZE_TEST <= _SMALL_PICTURES
+
+
+def _fit_to_machine(cfg: CfgNode, cpu_iterations: int) -> CfgNode:
+    """Large pictures get the batch that a GPU holds, or a schedule that a CPU can finish."""
+    values: dict[str, Any] = {"DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}
+    if not _is_small(cfg):
+        if cfg.MODEL.DEVICE == "cpu":
+            values |= {
+                "SOLVER.IMS_PER_BATCH": 2,
+                "SOLVER.MAX_ITER": cpu_iterations,
+                "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 64,
+            }
+        else:
+            gigabytes = torch.cuda.get_device_properties(cfg.MODEL.DEVICE).total_memory / 2**30
+            per_picture = 1.2 * (cfg.INPUT.MAX_SIZE_TRAIN / 800) ** 2
+            values["SOLVER.IMS_PER_BATCH"] = next(
+                (n for n in (8, 4, 2) if n * per_picture < gigabytes), 1
+            )
+    cfg = changed(cfg, values)
+    cfg.SOLVER.IMS_PER_BATCH += -cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size()
+    return cfg
+
+
+def _finish(cfg: CfgNode, settings: Sequence[Any]) -> CfgNode:
+    """The user has the last word, and iterations that they name are meant exactly."""
+    override(cfg, settings)
+    if "SOLVER.MAX_ITER" in settings[::2]:
+        cfg.ILOD.SOLVER.EPOCHS = 0.0
+    return cfg

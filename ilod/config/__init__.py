@@ -1,0 +1,1 @@
+"""Config keys and their defaults, and reading configs from files and command lines."""

@@ -1,0 +1,1 @@
+"""Precomputed region proposals, for detectors that have no RPN."""

@@ -1,0 +1,1 @@
+"""Many trainings: running a protocol, and knowing what has already been run."""

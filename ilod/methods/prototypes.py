@@ -1,0 +1,128 @@
+"""What a model folder remembers of its classes: a few averages of their pooled features.
+
+They are the box head's input, so the head can rehearse a class without any image of it.
+Shapes: M prototypes, C channels, P the side of a pooled region.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from detectron2.evaluation import inference_context
+from torch import Tensor
+
+from ..checkpoint.model_folder import ModelFolder
+from ..checkpoint.weights import read_tensors, write_tensors
+from ..errors import InputError
+from ..modeling.batch import BatchSpec, collate
+
+__all__ = ["Prototypes", "collect_prototypes"]
+
+_OBJECTS = 128  # The most objects of a class that are looked at.
+# A class gets as many prototypes as hold `_VALUES` numbers together, within these bounds.
+_MOST, _FEWEST, _VALUES = 16, 4, 400_000
+_FEWEST_OBJECTS = 3  # In a prototype, so that none gives away the features of one object.
+_SIDE = 7  # Finer poolings are stored at this size.
+
+
+class Prototypes(NamedTuple):
+    """The prototypes of some classes."""
+
+    classes: Tensor  # (M,)
+    means: Tensor  # (M, C, P, P)
+    spreads: Tensor  # (M, C): the standard deviation of each channel over the class's objects
+
+    @classmethod
+    def of(cls, weights: str) -> "Prototypes | None":
+        """Read those in the model folder of some weights, if they have a folder and it has any."""
+        folder = ModelFolder.of(weights)
+        if folder is None or not (path := folder.prototypes).is_file():
+            return None
+        tensors = read_tensors(path)
+        if tensors.keys() == set(cls._fields):
+            found = cls(**tensors)
+            if found.means.dim() == 4 and found.spreads.shape == found.means.shape[:2]:
+                return found
+        raise InputError(f"{path} is damaged (it holds other tensors). Delete it to go on without.")
+
+    def save(self, path: Path) -> None:
+        """Write them to a .safetensors file."""
+        write_tensors(path, self._asdict())
+
+
+@torch.no_grad()
+def collect_prototypes(
+    model: Any, batches: Iterable[list[dict]], earlier: Prototypes | None
+) -> Prototypes | None:
+    """Average the pooled features of the labelled objects in some batches.
+
+    An object counts once, however often the batches repeat it. A class with fewer than three
+    objects gets no prototype.
+
+    Args:
+        model: the `IncrementalRCNN` that has been trained.
+        batches: lists of its input dicts.
+        earlier: the teacher's prototypes.
+
+    Returns:
+        `earlier` and the prototypes of the other classes, or None if there are none at all.
+    """
+    done = set(earlier.classes.tolist()) if earlier else set()
+    old = set(range(model.num_old_classes))
+    pooled: dict[int, dict[Hashable, Tensor]] = defaultdict(dict)
+    with inference_context(model):
+        network = model.runtime().student
+        head, strides = network.box_heads[0], network.backbone.trunk_strides
+        divisibility = model.backbone.size_divisibility
+        spec = BatchSpec(model.roi_heads.num_classes, 0, divisibility, trunk_strides=strides)
+        for inputs in batches:
+            if len(done | old) == spec.num_classes:
+                break
+            inputs = [x for x in inputs if set(x["instances"].gt_classes.tolist()) - done]
+            if not inputs:
+                continue
+            batch = collate(inputs, model.device, spec)
+            features = network.backbone.run_rest(network.trunk_features(batch))
+            regions = head.pooler([features[name] for name in head.in_features], batch.boxes)
+            regions = F.adaptive_avg_pool2d(regions.float(), min(regions.shape[-1], _SIDE))
+            # An object is known by its image and its place in the image's list.
+            keys = product(map(_image_key, inputs), range(batch.classes.shape[1]))
+            for key, index, region in zip(
+                keys, batch.classes.flatten().tolist(), regions, strict=True
+            ):
+                if index >= 0 and index not in done:
+                    pooled[index].setdefault(key, region.to("cpu", torch.bfloat16))
+                    done |= {index} if len(pooled[index]) == _OBJECTS else set()
+    parts = [
+        _summarize(index, torch.stack(list(own.values())))
+        for index, own in sorted(pooled.items())
+        if len(own) >= _FEWEST_OBJECTS
+    ]
+    parts = [earlier, *parts] if earlier else parts
+    return Prototypes(*map(torch.cat, zip(*parts, strict=True))) if parts else None
+
+
+def _image_key(item: dict) -> Hashable:
+    return item.get("identity", item.get("image_id", object()))
+
+
+def _summarize(index: int, regions: Tensor) -> Prototypes:
+    """A few rounds of k-means by direction. Clusters that stay too small are given up."""
+    points = regions.float().flatten(1)
+    count = min(max(_VALUES // points.shape[1], _FEWEST), _MOST, len(points) // _FEWEST_OBJECTS)
+    means = points[torch.linspace(0, len(points) - 1, count).long()]
+    for turn in range(5 + count):
+        members = F.one_hot((points @ F.normalize(means).T).argmax(1), len(means)).T.float()
+        sizes = members.sum(1)
+        means = members @ points / sizes.clamp(min=1)[:, None]
+        if turn >= 4 and sizes.min() >= _FEWEST_OBJECTS:
+            break
+        if turn >= 4:
+            means = means[torch.arange(len(means)) != sizes.argmin()]
+    spread = regions.float().var(0, correction=0).mean((1, 2)).sqrt().expand(len(means), -1)
+    means = means.view(-1, *regions.shape[1:])
+    return Prototypes(torch.full((len(means),), index), means.bfloat16(), spread.bfloat16())

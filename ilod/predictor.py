@@ -1,0 +1,143 @@
+"""A trained model, ready to detect."""
+
+import gc
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.evaluation import inference_on_dataset
+from detectron2.structures import Boxes, Instances
+from detectron2.utils import comm
+
+from . import registration  # noqa: F401
+from .checkpoint.model_files import find_model
+from .config.honoured import for_measuring
+from .config.keys import changed
+from .config.loading import import_user_code, override
+from .data.images import is_reversed, resize, resized_shape
+from .data.loaders import DetectionLoader, detection_batches, registered_records
+from .data.proposals.edgeboxes import EdgeBoxes
+from .data.proposals.source import ProposalSource, edge_boxes
+from .data.readers.dataset import Record
+from .evaluation.coco import build_evaluator
+from .evaluation.detections import Detections
+from .evaluation.results import as_row, conditions
+from .modeling.meta_arch import IncrementalRCNN, build_incremental
+from .utils.console import track
+from .utils.devices import default_device, to_device
+
+__all__ = ["Detector"]
+
+
+class Detector:
+    """The model of a config's MODEL.WEIGHTS, which is loaded when it is first used.
+
+    Calling it follows the config's score threshold. `find` and `evaluate` measure, so they use a
+    low one whatever the config says.
+    """
+
+    def __init__(self, cfg: CfgNode, class_names: Sequence[str]) -> None:
+        self.class_names = list(class_names)
+        alone = {"DATASETS.TRAIN": (), "ILOD.METHOD": "finetune"}  # No growing, and no teacher.
+        self.cfg = changed(cfg, alone | {"MODEL.ROI_HEADS.NUM_CLASSES": len(class_names)})
+
+    @classmethod
+    def open(
+        cls,
+        model: str | Path,
+        config: str | Path | None = None,
+        class_names: str | Path | Sequence[str] | None = None,
+        settings: Sequence[Any] = (),
+        command: str = "predict",
+    ) -> "Detector":
+        """Open a model as the commands do, on a GPU if there is one.
+
+        Args:
+            model: a model folder, a checkpoint or a model-zoo name.
+            config: a checkpoint's config file or model-zoo name.
+            class_names: a checkpoint's, as a list or a file.
+            settings: config keys and values in turn.
+            command: a key that this command would not honour is refused.
+        """
+        import_user_code(settings)
+        files = find_model(model, config, class_names)
+        cfg = changed(files.cfg, {"MODEL.DEVICE": default_device()})
+        override(cfg, settings, command)
+        return cls(cfg, files.class_names)
+
+    @cached_property
+    def model(self) -> IncrementalRCNN:
+        return build_incremental(self.cfg).eval()
+
+    @cached_property
+    def _measuring_model(self) -> IncrementalRCNN:
+        cfg = for_measuring(self.cfg)
+        return self.model if cfg == self.cfg else build_incremental(cfg).eval()
+
+    def release(self) -> None:
+        """Free the model's memory. It is loaded again if it is needed."""
+        for name in "model", "_measuring_model":
+            vars(self).pop(name, None)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def __call__(self, pictures: Sequence[np.ndarray]) -> list[Instances]:
+        """Detect in (H, W, 3) uint8 RGB pictures. Boxes are in each picture's own pixels."""
+        sizes = self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
+        shapes = {i: resized_shape(x.shape[0], x.shape[1], *sizes) for i, x in enumerate(pictures)}
+        found: dict[int, Instances] = {}
+        for batch in detection_batches(self.cfg, shapes):
+            results = self.model([self._input(pictures[i], shapes[i]) for i in batch])
+            found |= {i: result["instances"] for i, result in zip(batch, results, strict=True)}
+        return [found[i] for i in shapes]
+
+    def _input(self, pixels: np.ndarray, shape: tuple[int, int]) -> dict:
+        item: dict[str, Any] = {"height": pixels.shape[0], "width": pixels.shape[1]}
+        if self.cfg.MODEL.LOAD_PROPOSALS:
+            count = self.cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
+            boxes = Boxes(torch.from_numpy(self.edge_boxes(pixels).boxes[:count]))
+            boxes.scale(shape[1] / item["width"], shape[0] / item["height"])
+            item["proposals"] = Instances(shape, proposal_boxes=boxes)
+        pixels = pixels[..., ::-1] if is_reversed(self.cfg.INPUT.FORMAT) else pixels
+        picture = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
+        picture = resize(to_device(picture, self.model.device).permute(2, 0, 1), shape)
+        return item | {"image": picture}
+
+    @cached_property
+    def edge_boxes(self) -> EdgeBoxes:
+        """What gives a Fast R-CNN its proposals in pictures that come without any."""
+        return edge_boxes(self.cfg)
+
+    def _proposals(self, records: Sequence[Record]) -> ProposalSource:
+        return ProposalSource(self.cfg, self.cfg.DATASETS.PROPOSAL_FILES_TEST, lambda: [*records])
+
+    @torch.no_grad()
+    def find(self, records: Sequence[Record], title: str) -> Detections:
+        """The detections in the pictures of some records, under a progress bar."""
+        if self.cfg.MODEL.LOAD_PROPOSALS and not all("proposal_boxes" in x for x in records):
+            records = self._proposals(records).attach(records)
+        numbered = [record | {"image_id": index} for index, record in enumerate(records)]
+        found = [
+            Detections.of(item["image_id"], result["instances"])
+            for batch in track(DetectionLoader(self.cfg, numbered), title)
+            for item, result in zip(batch, self._measuring_model(batch), strict=True)
+        ]
+        return Detections.join(part for own in comm.all_gather(found) for part in own)
+
+    def evaluate(self, dataset: str, title: str) -> tuple[dict[str, Any], Detections]:
+        """The results on a registered data set, and the detections that they rest on."""
+        if self.cfg.MODEL.LOAD_PROPOSALS:
+            dataset = self._proposals(registered_records([dataset])).register(dataset)
+        batches = track(DetectionLoader(self.cfg, registered_records([dataset])), title)
+        evaluator = build_evaluator(dataset)
+        results = inference_on_dataset(self._measuring_model, batches, evaluator)
+        own = None
+        if results:
+            row = conditions(dataset) | as_row(results) | {"evidence": evaluator.evidence}
+            own = row, evaluator.found
+        return comm.all_gather(own)[0]

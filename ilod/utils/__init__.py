@@ -1,0 +1,1 @@
+"""What every other package uses: files, limits on input, the console and devices."""

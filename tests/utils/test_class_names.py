@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+from ilod import InputError
+from ilod.checkpoint.class_slots import name_slots
+from ilod.utils.class_names import read_names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0 cat\n1 hot dog",
+        "1. cat\n2. hot dog",
+        "1: 'hot dog'\n0: 'cat'",
+        "0 - cat\n1 - hot dog",
+        "1)cat\n7)hot dog",
+        "id,name\n0,cat\n1,hot dog",
+        '"class_id" ;"Name"\n"0";"cat"\n"1";"hot dog"\n;',
+        "0.0,cat\n1.0,hot dog",
+        "cat\t0\nhot dog\t1",
+        "cat 0\nhot dog 1",
+        '"cat",\n"hot dog"',
+        "cat, hot dog",
+        "'cat', 'hot dog'",
+        "# My classes\ncat\nhot dog",
+        "# label:color_rgb:parts:actions\ncat:1,2,3::\nhot dog:::",
+        "['cat', 'hot dog']",
+        "- cat\n- hot dog",
+        "names:\n  0: cat\n  1: hot dog",
+        '{"1": "hot dog", "0": "cat"}',
+        '{"hot dog": 1, "cat": 0}',
+        '{"thing_classes": ["cat", "hot dog"]}',
+        '{"categories": [{"id": 1, "name": "hot dog"}, {"id": 0, "name": "cat"}]}',
+    ],
+)
+def test_numbers_and_quotes_are_not_part_of_a_name(tmp_path, text):
+    (tmp_path / "names.txt").write_text(text)
+    assert read_names(tmp_path / "names.txt") == {0: "cat", 1: "hot dog"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["1 euro", "2 euro"],
+        ["5 euro", "10 cent"],
+        ["class 0", "class 1"],
+        ["0", "1", "10"],
+        ["1.5 l", "2.5 l"],
+        ["0-9", "10-19"],
+        ["1st", "2nd"],
+        ["1 euro"],
+        ["crane, bird", "crane, machine"],
+    ],
+)
+def test_names_may_hold_numbers_and_commas(tmp_path, names):
+    (tmp_path / "names.txt").write_text("\n".join(names))
+    assert list(read_names(tmp_path / "names.txt").values()) == names
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[[1], 2]", "A\n0,a\n1,b", "item {\n id: 1\n}", "NAMES = ['a', 'b']"]
+)
+def test_anything_else_is_refused_by_name(tmp_path, text):
+    (tmp_path / "names.txt").write_text(text)
+    with pytest.raises(InputError, match=r"names\.txt"):
+        read_names(tmp_path / "names.txt")
+
+
+@pytest.mark.parametrize(
+    ("names", "trained", "expected"),
+    [
+        ("a b", [1, 1, 1, 1], ["a", "b", "unused 2", "unused 3"]),
+        ("a b", [1, 1, 0], ["a", "b", "unused 2"]),
+        ("a b", [0, 1, 1], ["unused 0", "a", "b"]),
+        ("__background__ a b", [1, 1], ["a", "b"]),
+        ("Pen pen", [0, 1], ["Pen (0)", "pen"]),
+        ("a N/A b N/A", [1, 0, 1, 0], ["a", "N/A (1)", "b", "N/A"]),
+        ("a b a", [1, 1, 0], ["a", "b", "a (2)"]),
+    ],
+)
+def test_spare_and_repeated_slots(names, trained, expected):
+    state = {
+        "roi_heads.box_predictor.cls_score.bias": torch.zeros(len(trained) + 1),
+        "roi_heads.box_predictor.bbox_pred.bias": torch.tensor(trained).repeat_interleave(4),
+    }
+    assert name_slots(names.split(), state, "names.txt", "model.pth") == expected
