@@ -3,22 +3,27 @@ import json
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.data import DatasetMapper, build_detection_train_loader
+from detectron2.config import CfgNode, get_cfg
+from detectron2.data import DatasetCatalog, DatasetMapper, build_detection_train_loader
 from detectron2.engine import DefaultTrainer, HookBase
-from detectron2.modeling import GeneralizedRCNN
+from detectron2.modeling import ROI_BOX_HEAD_REGISTRY, GeneralizedRCNN
+from detectron2.modeling.roi_heads.box_head import FastRCNNConvFCHead
 
 import tiny
-from ilod import IncrementalTrainer, InputError, Method, register_method
+from architectures import FLAT
+from ilod import Detector, IncrementalTrainer, InputError, Method, register_method
 from ilod.checkpoint.model_folder import ModelFolder
 from ilod.checkpoint.weights import read_checkpoint
 from ilod.commands.demo.scenes import CLASSES
 from ilod.config.keys import changed
 from ilod.data.catalog import Source, register_split
 from ilod.data.protocol import Protocol
+from ilod.data.seen import seen_by
 from ilod.engine import solver
 
 
@@ -261,3 +266,62 @@ def test_a_finished_trainers_model_is_freed_at_once(cfg):
         assert model() is None
     finally:
         gc.enable()
+
+
+@register_method("remembering")
+class Remembering(Method):
+    """Uses every seam: more data, its own batches, a step after each update, and a memory."""
+
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.updates, self.files, self.test_set = torch.zeros(1), set(), cfg.DATASETS.TEST[0]
+
+    def extra_records(self, records):
+        return DatasetCatalog.get(self.test_set)
+
+    def prepare_batch(self, inputs):
+        self.files |= {Path(item["file_name"]).name.partition("_")[0] for item in inputs}
+        return inputs[:1]
+
+    def losses(self, iteration):
+        assert len(iteration.student.batch.identities) == 1
+        assert iteration.student.batch.identities >= 0
+        return iteration.detection_losses()
+
+    def after_iteration(self, trainer):
+        self.updates += 1
+
+    def memory(self):
+        return {"updates": self.updates}
+
+    def load_memory(self, memory):
+        self.updates = memory["updates"]
+
+
+def test_a_method_adds_data_acts_after_each_iteration_and_leaves_a_memory(cfg, tmp_path):
+    cfg = changed(cfg, {"ILOD.METHOD": "remembering", "TEST.EVAL_PERIOD": 0})
+    first = train(cfg).model.method
+    assert (first.updates, first.files) == (6, {"trainval", "test"})
+    weights = str(ModelFolder(Path(cfg.OUTPUT_DIR)).weights)
+    assert seen_by(weights).among(DatasetCatalog.get(first.test_set)).all()
+    later = changed(cfg, {"MODEL.WEIGHTS": weights, "OUTPUT_DIR": str(tmp_path / "later")})
+    assert train(later).model.method.updates == 12
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class Scaled(FastRCNNConvFCHead):
+    @classmethod
+    def add_config(cls, cfg):
+        cfg.MODEL.SCALED = CfgNode({"FACTOR": 1.0})
+
+
+def test_a_head_brings_keys_that_are_saved_with_its_model_alone(cfg, tmp_path):
+    train(changed(cfg, {"SOLVER.MAX_ITER": 1}))
+    get_cfg().merge_from_file(str(tmp_path / "out/config.yaml"))  # It takes no unknown key.
+
+    own = FLAT | {"MODEL.ROI_BOX_HEAD.NAME": "Scaled", "MODEL.SCALED.FACTOR": 2.0}
+    own |= {"MODEL.WEIGHTS": "", "SOLVER.MAX_ITER": 1, "OUTPUT_DIR": str(tmp_path / "own")}
+    train(changed(cfg, own))
+    assert Detector.open(tmp_path / "own").cfg.MODEL.SCALED.FACTOR == 2
+    with pytest.raises(InputError, match=r"MODEL.SCALED.FACTOR was 2.0, and is now 3.0"):
+        Detector.open(tmp_path / "own", settings=["MODEL.SCALED.FACTOR", 3.0]).model  # noqa: B018

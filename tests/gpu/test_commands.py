@@ -68,6 +68,13 @@ def test_add(on_both, stock_model, scenes):
     on_both(lambda out: ["add", *stock_model, scenes, "--out", out, "--iters", 4, *settings])
 
 
+def test_add_on_bccd(on_both, stock_model, unpacked):
+    settings = pairs({"ILOD.TEST_BATCH": 1, "ILOD.PRECISION": "fp32", "SOLVER.MAX_ITER": 4})
+    settings += pairs({"INPUT.MIN_SIZE_TEST": 96, "INPUT.MAX_SIZE_TEST": 128})
+    data = unpacked("bccd")
+    on_both(lambda out: ["add", *stock_model, data, "--out", out, "--classes", "WBC", *settings])
+
+
 def test_a_protocol_and_the_commands_that_use_its_models(
     on_both, simulate, ilod_command, scenes, tmp_path
 ):
@@ -98,6 +105,12 @@ def test_train_export_and_report(simulate, ilod_command, scenes, tmp_path):
     assert gpu.replays > 0
     assert gpu.allocators[0].peak_allocated == 0
     assert (tmp_path / "model.ts").is_file()
+    assert [x.partition("INFO: ")[2] for x in (model / "log.txt").read_text().splitlines()[:4]] == [
+        "Device: cuda:1, Simulated GPU with 16 GB.",
+        "Precision: fp32, as ILOD.PRECISION says.",
+        "Kernels: fast convolution, fast RoIAlign, fast NMS.",
+        "CUDA graphs: wherever a trial shows that they are faster.",
+    ]
 
 
 def test_paper(simulate, ilod_command, scenes, tmp_path, monkeypatch):
