@@ -49,7 +49,9 @@ def _protocol(scenes: Path, out: Path) -> None:
 def attempt(scenes: Path, out: Path, should_kill: Callable[[float], bool]) -> int | None:
     """Run the protocol in a process until it ends or is to be killed, and give its exit code."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ilod.engine.run", "torch._dynamo", "torch.utils.tensorboard"])
+    context.set_forkserver_preload(
+        ["ilod.experiment.run", "torch._dynamo", "torch.utils.tensorboard"]
+    )
     process = context.Process(target=_protocol, args=(scenes, out))
     process.start()
     start = time.monotonic()

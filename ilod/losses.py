@@ -1,5 +1,7 @@
-"""The methods' losses, as pure functions. The first three are those of Faster ILOD (Peng, Zhao
-and Lovell, 2020), and the two "unbiased" ones those of MMA (Cermelli et al., 2022).
+"""The methods' losses, as pure functions.
+
+The first three are those of Faster ILOD (Peng, Zhao and Lovell, 2020), and the two "unbiased" ones
+are those of MMA (Cermelli et al., 2022).
 
 Shapes: N images, C channels, A anchors, R regions, O old classes, K old and new classes.
 Logits are raw, with background in the last column. Masks are True on real entries and False on
@@ -30,9 +32,14 @@ __all__ = [
 def feature_distillation(
     teacher: Sequence[Tensor], student: Sequence[Tensor], masks: Sequence[Tensor] | None = None
 ) -> Tensor:
-    """Equation 1: how far the student's centred activations fall below the teacher's.
+    """Faster ILOD's equation 1: how far the student's centred activations fall below the teacher's.
 
-    Takes an (N, C, H, W) map and an (N, H, W) mask per level. Levels are summed.
+    Args:
+        teacher, student: an (N, C, H, W) feature map for each level.
+        masks: (N, H, W) flags for each level.
+
+    Returns:
+        A scalar, summed over the levels.
     """
     levels = []
     for level, (old, new) in enumerate(zip(teacher, student, strict=True)):
@@ -53,10 +60,16 @@ def rpn_distillation(
     masks: Sequence[Tensor] | None = None,
     threshold: float = 0.1,
 ) -> Tensor:
-    """Equation 2: the teacher's objectness is a lower bound for the student's.
+    """Faster ILOD's equation 2: the teacher's objectness is a lower bound for the student's.
 
-    Takes (N, A) logits, (N, A, 4) deltas and an (N, A) mask per level. Box deltas count where the
-    teacher's logit leads by more than `threshold`. Levels are averaged.
+    Args:
+        teacher_logits, student_logits: (N, A) objectness logits for each level.
+        teacher_deltas, student_deltas: (N, A, 4) box deltas for each level.
+        masks: (N, A) flags for each level.
+        threshold: box deltas count where the teacher's logit leads by more than this.
+
+    Returns:
+        A scalar, averaged over the levels.
     """
     outputs = zip(teacher_logits, teacher_deltas, student_logits, student_deltas, strict=True)
     levels = []
@@ -75,10 +88,18 @@ def roi_distillation(
     student_deltas: Tensor,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Equation 3: squared error of the old classes' centred logits and box deltas.
+    """Faster ILOD's equation 3: the squared error of the old classes' logits and box deltas.
 
-    Takes (R, O+1), (R, 4O), (R, K+1), (R, 4K) and an (R,) mask for one image, or the same with a
-    leading N. Each model's logits are centred over all its own columns, new classes included.
+    Each model's logits are centred over all its own columns, new classes included. Every argument
+    may also have a leading N.
+
+    Args:
+        teacher_logits, student_logits: (R, O + 1) and (R, K + 1).
+        teacher_deltas, student_deltas: (R, 4O) and (R, 4K).
+        mask: (R,) flags.
+
+    Returns:
+        A scalar.
     """
     old = teacher_logits.shape[-1] - 1
     centred = _centred(student_logits)
@@ -94,7 +115,10 @@ def unbiased_roi_distillation(
     student_deltas: Tensor,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """As `roi_distillation`, but a cross-entropy in which new classes count as background."""
+    """MMA's unbiased distillation: a cross-entropy in which new classes count as background.
+
+    The arguments, the box term and the result are those of `roi_distillation`.
+    """
     old = teacher_logits.shape[-1] - 1
     log_p = _precise(student_logits).log_softmax(-1)
     merged = torch.cat([log_p[..., :old], log_p[..., old:].logsumexp(-1, keepdim=True)], -1)
@@ -103,7 +127,16 @@ def unbiased_roi_distillation(
 
 
 def unbiased_cross_entropy(logits: Tensor, labels: Tensor, num_old: int) -> Tensor:
-    """Per region, of (..., K+1) logits. An old class is as right as background for label K."""
+    """MMA's unbiased cross-entropy: on background, an old class is as right an answer.
+
+    Args:
+        logits: (..., K + 1).
+        labels: (...) classes, with K for background.
+        num_old: O.
+
+    Returns:
+        The (...) loss of each region.
+    """
     log_p = _precise(logits).log_softmax(-1)
     unlabelled = torch.cat([log_p[..., :num_old], log_p[..., -1:]], -1).logsumexp(-1)
     own = log_p.gather(-1, labels[..., None])[..., 0]
@@ -111,7 +144,14 @@ def unbiased_cross_entropy(logits: Tensor, labels: Tensor, num_old: int) -> Tens
 
 
 def teacher_cross_entropy(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
-    """Per region: against the teacher's distribution, which leaves nothing for new classes."""
+    """The cross-entropy with the teacher's distribution, which leaves nothing for new classes.
+
+    Args:
+        teacher_logits, student_logits: (..., O + 1) and (..., K + 1).
+
+    Returns:
+        The (...) loss of each region.
+    """
     log_p, q = _precise(student_logits).log_softmax(-1), _probabilities(teacher_logits)
     return -(q[..., :-1] * log_p[..., : q.shape[-1] - 1]).sum(-1) - q[..., -1] * log_p[..., -1]
 
@@ -119,27 +159,35 @@ def teacher_cross_entropy(teacher_logits: Tensor, student_logits: Tensor) -> Ten
 def weighted_box_distillation(
     teacher_logits: Tensor, teacher_deltas: Tensor, student_deltas: Tensor
 ) -> Tensor:
-    """Per region: the L1 gap of each old class's deltas, weighted by the teacher's probability."""
+    """The L1 gap of each old class's box deltas, weighted by the teacher's probability of it.
+
+    Args:
+        teacher_logits: (..., O + 1).
+        teacher_deltas, student_deltas: (..., 4O) and (..., 4K).
+
+    Returns:
+        The (...) loss of each region.
+    """
     gap = _gap(teacher_deltas, student_deltas[..., : teacher_deltas.shape[-1]], None)
     by_class = gap.abs().unflatten(-1, (-1, 4)).sum(-1)
     return (by_class * _probabilities(teacher_logits)[..., :-1]).sum(-1)
 
 
 def embedding_distillation(teacher: Tensor, student: Tensor) -> Tensor:
-    """Per region: the squared gap of two (..., D) embeddings, over the teacher's squared norm."""
+    """Return the (...) squared gaps of (..., D) embeddings, over the teacher's squared norms."""
     norm = _precise(teacher.detach()).square().sum(-1).clamp(min=1e-3)
     return _gap(teacher, student, None).square().sum(-1) / norm
 
 
 def mask_distillation(teacher: Tensor, student: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The KL divergence of the old classes' pixels, for (N, R, O or K, M, M) logits."""
+    """Return the mean KL divergence of the old classes' pixels, for (N, R, O or K, M, M) logits."""
     teacher, student = _precise(teacher.detach()), _precise(student[:, :, : teacher.shape[2]])
     divergence = F.softplus(student) - F.softplus(teacher) + teacher.sigmoid() * (teacher - student)
     return _image_means(divergence.mean((2, 3, 4)), mask).mean()
 
 
 def keypoint_distillation(teacher: Tensor, student: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The KL divergence of each keypoint's place, for (N, R, J, M, M) logits."""
+    """Return the mean KL divergence of each keypoint's place, for (N, R, J, M, M) logits."""
     old, new = (_precise(x).flatten(3).log_softmax(-1) for x in (teacher.detach(), student))
     return _image_means((old.exp() * (old - new)).sum(-1).mean(-1), mask).mean()
 

@@ -20,12 +20,13 @@ _PERIODIC = re.compile(r"model_\d{7}\.pth")
 
 
 def detector_state(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The weights of the stock `GeneralizedRCNN` that `model` is, on the CPU."""
+    """Return the weights of the stock `GeneralizedRCNN` that `model` is, on the CPU."""
     state = model.state_dict()
     return {key: x.cpu().contiguous() for key, x in state.items() if not key.startswith(_METHOD)}
 
 
 def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
+    """Write a checkpoint whole or not at all. One whose "model" has diverged is refused."""
     if not all(x.isfinite().all() for x in content["model"].values()):
         raise FloatingPointError(f"Training diverged: {path} would hold weights that are NaN.")
     serialized = io.BytesIO()  # Writing by itself, PyTorch would not say that a disk is full.
@@ -34,9 +35,11 @@ def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
 
 
 class Checkpointer(DetectionCheckpointer):
-    """A method's own state is kept under "method", so that stock Detectron2 loads "model" whole.
+    """Saves and loads a training's state, strictly and atomically.
 
-    Of the periodic checkpoints that this run wrote, before a resume too, the last `KEEP` stay.
+    A method's own state is kept under "method", so that stock Detectron2 loads "model" whole. Of
+    the periodic checkpoints that this run has written, before a resume too, the last `KEEP` stay.
+    The arguments are those of `DetectionCheckpointer`.
     """
 
     KEEP = 2
@@ -46,6 +49,7 @@ class Checkpointer(DetectionCheckpointer):
         self.written: list[str] = []
 
     def save(self, name: str, **kwargs: Any) -> None:
+        """Write `name`.pth, with `kwargs` beside the state, and make it the last checkpoint."""
         if not (self.save_dir and self.save_to_disk):
             return
         path = Path(self.save_dir, f"{name}.pth")
@@ -59,13 +63,24 @@ class Checkpointer(DetectionCheckpointer):
         self.prune(self.KEEP)
 
     def prune(self, keep: int) -> None:
+        """Delete the periodic checkpoints that this run wrote, except for the last `keep`."""
         while self.save_to_disk and len(self.written) > keep:
             Path(self.save_dir, self.written.pop(0)).unlink(missing_ok=True)
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
+        """Record which checkpoint a resume starts from."""
         write_text(Path(self.save_dir, "last_checkpoint"), last_filename_basename)
 
     def load(self, path: str, checkpointables: list[str] | None = None) -> dict[str, Any]:
+        """Load a checkpoint, which must fit the model exactly.
+
+        Args:
+            path: the file. If it is empty, nothing is loaded.
+            checkpointables: the names of the other states to restore. None restores them all.
+
+        Returns:
+            The rest of the file's content.
+        """
         if not path:
             return {}
         content = read_checkpoint(str(path))

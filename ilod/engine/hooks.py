@@ -22,6 +22,7 @@ class SaveOnSignal(HookBase):
         self.handlers: dict[int, Any] = {}
 
     def before_train(self) -> None:
+        """Take over the two signals, which only the main thread can do."""
         if threading.current_thread() is threading.main_thread():
             self.handlers = {
                 x: signal.signal(x, self._note) for x in (signal.SIGINT, signal.SIGTERM)
@@ -33,6 +34,7 @@ class SaveOnSignal(HookBase):
             signal.signal(number, signal.default_int_handler)
 
     def after_step(self) -> None:
+        """If any process has had a signal, save a checkpoint and raise `Interrupted`."""
         if any_process(bool(self.received)):
             done = self.trainer.iter + 1
             if done < self.trainer.max_iter:
@@ -42,6 +44,7 @@ class SaveOnSignal(HookBase):
             raise Interrupted(message, self.received or signal.SIGTERM)
 
     def after_train(self) -> None:
+        """Give the signals back to their earlier handlers."""
         for number, handler in self.handlers.items():
             signal.signal(number, handler)
 
@@ -54,13 +57,16 @@ class ProgressHook(HookBase):
         self.meter: Meter | None = None
 
     def before_train(self) -> None:
+        """Start the display."""
         self.meter = Meter(self.title, self.trainer.max_iter, self.trainer.start_iter)
 
     def after_step(self) -> None:
+        """Show the mean loss of the last 20 iterations."""
         if self.meter:
             loss = self.trainer.storage.history("total_loss").avg(20)
             self.meter.update(self.trainer.iter + 1, f", loss {loss:.3f}")
 
     def after_train(self) -> None:
+        """End the display."""
         if self.meter:
             self.meter.close()

@@ -30,6 +30,14 @@ def launch(
     """Call `function` in every process of a run: those that torchrun made, or new ones.
 
     Unlike Detectron2's `launch`, it also works on CPUs, through gloo.
+
+    Args:
+        function: the work of each process. It must be picklable.
+        on_gpu: whether each process takes a GPU of its own.
+        processes: how many there are on each machine.
+        machines: how many machines there are.
+        machine_rank: this machine's index among them.
+        url: where the first machine listens. "auto" finds a free port on a single machine.
     """
     if "LOCAL_RANK" in os.environ and int(os.getenv("WORLD_SIZE", "1")) > 1:
         local, processes, rank, world = (
@@ -102,7 +110,10 @@ def broadcast_model(model: nn.Module) -> None:
 
 
 def average_gradients(weights: Sequence[Tensor]) -> None:
-    """One all-reduce after the backward pass, which can therefore be a CUDA graph."""
+    """Average the gradients of `weights` over all processes.
+
+    It is one all-reduce after the backward pass, which can therefore be a CUDA graph.
+    """
     if (world := comm.get_world_size()) == 1:
         return
     for weight in weights:
@@ -115,7 +126,7 @@ def average_gradients(weights: Sequence[Tensor]) -> None:
 
 
 def any_process(flag: bool) -> bool:
-    """Whether `flag` is set in any process. It goes through gloo, so no GPU waits."""
+    """Return whether `flag` is set in any process. It goes through gloo, so no GPU waits."""
     if comm.get_world_size() == 1:
         return flag
     count = torch.tensor(int(flag))

@@ -21,6 +21,16 @@ class LossMonitor:
         self._pending: deque[tuple[int, list[str], Tensor, torch.cuda.Event | None]] = deque()
 
     def add(self, storage: EventStorage, scalars: Scalars, wait: bool = False) -> None:
+        """Take an iteration's scalars, and log all those that have arrived from the device.
+
+        Args:
+            storage: where to log them. It gives the iteration's number.
+            scalars: the losses and the gradient's norm.
+            wait: whether to wait for these very scalars.
+
+        Raises:
+            FloatingPointError: if one is not finite.
+        """
         values, ready = scalars.values.to("cpu", non_blocking=scalars.values.is_cuda), None
         if scalars.values.is_cuda:
             ready = torch.cuda.Event()

@@ -25,7 +25,7 @@ _RESNET = re.compile(r".*\.res\d\..*(conv\d|shortcut)\.weight")
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
-    """Detectron2's parameter groups under PyTorch's fused kernels, which a CUDA graph can hold."""
+    """Build SGD or AdamW on Detectron2's parameter groups, fused so that a graph can hold it."""
     solver = cfg.SOLVER
     groups = get_default_optimizer_params(
         model,
@@ -46,7 +46,7 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
 
 
 def _scaled_to_resnet(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
-    """Give the ResNet's convolutions a rate in proportion to their size, if they are small."""
+    """Give the ResNet's convolutions a learning rate in proportion to their size, if small."""
     resnet = {weight for name, weight in model.named_parameters() if _RESNET.fullmatch(name)}
     if not resnet:
         return groups
@@ -61,24 +61,25 @@ def _scaled_to_resnet(groups: list[dict[str, Any]], model: nn.Module) -> list[di
 
 
 def scheduled(cfg: CfgNode) -> CfgNode:
-    """The config with ILOD.SOLVER.EPOCHS turned into SOLVER.MAX_ITER."""
+    """Return the config with ILOD.SOLVER.EPOCHS turned into SOLVER.MAX_ITER for its data."""
     if (epochs := cfg.ILOD.SOLVER.EPOCHS) <= 0:
         return cfg
-    pictures = sum(len(DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN)
-    wanted = max(round(epochs * pictures / cfg.SOLVER.IMS_PER_BATCH), cfg.ILOD.SOLVER.MIN_ITER)
+    images = sum(len(DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN)
+    wanted = max(round(epochs * images / cfg.SOLVER.IMS_PER_BATCH), cfg.ILOD.SOLVER.MIN_ITER)
     return changed(
         cfg, {"SOLVER.MAX_ITER": min(wanted, cfg.SOLVER.MAX_ITER), "ILOD.SOLVER.EPOCHS": 0.0}
     )
 
 
 def for_increment(cfg: CfgNode) -> CfgNode:
-    """The config with ILOD.INCREMENT in place of the base step's solver settings."""
+    """Return the config with ILOD.INCREMENT in place of the base step's solver settings."""
     increment = cfg.ILOD.INCREMENT
     values = {f"SOLVER.{key}": increment[key] or cfg.SOLVER[key] for key in ("BASE_LR", "MAX_ITER")}
     return changed(cfg, values | {"ILOD.SOLVER.EPOCHS": increment.EPOCHS})
 
 
 def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> Any:
+    """Build Detectron2's scheduler or, if ILOD.SOLVER.DECAY_SHARE is set, a linear decay."""
     solver, share = cfg.SOLVER, cfg.ILOD.SOLVER.DECAY_SHARE
     if share <= 0:
         # Detectron2 refuses a decay at MAX_ITER itself, which a shortened run easily asks for.
@@ -91,6 +92,8 @@ def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> Any:
 
 @dataclass
 class _Trapezoid(ParamScheduler):
+    """A linear warm-up from `start`, a plateau and a linear decay, by shares of the run."""
+
     start: float
     warmup: float
     decay: float

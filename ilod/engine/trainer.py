@@ -102,6 +102,7 @@ class IncrementalTrainer(DefaultTrainer):
             self.start_iter = self.iter + 1
 
     def before_train(self) -> None:
+        """Prepare the loader and the method. A training that has already ended is only finished."""
         if isinstance(self.data_loader, TrainLoader):
             self.data_loader.seed, self.data_loader.start = self._seed, self.start_iter
         self._seen_before, self._monitor = seen_by(self.cfg.MODEL.WEIGHTS), LossMonitor()
@@ -140,6 +141,7 @@ class IncrementalTrainer(DefaultTrainer):
         return inputs
 
     def after_step(self) -> None:
+        """Run the hooks and, after the last iteration, complete the model folder."""
         last = self.iter == self.max_iter - 1
         if last:
             self.model.method.after_train(self)
@@ -196,6 +198,7 @@ class IncrementalTrainer(DefaultTrainer):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         TrainerBase.load_state_dict(self, state)
         self._seed = state.get("seed", self._seed)
         if "_trainer" in state:

@@ -22,16 +22,23 @@ __all__ = ["Scalars", "Update", "obstacle_to_graphs"]
 
 
 class Scalars(NamedTuple):
+    """The named losses of an iteration, which are still on the device."""
+
     names: list[str]
-    values: Tensor  # On the device.
+    values: Tensor
 
 
 class Update:
-    """Call it with a batch from a loader to train on that batch.
+    """Trains a model on one batch of a loader at each call.
 
-    On a GPU the iteration is replayed as a CUDA graph if the method allows it. The optimizer is
-    part of the graph if it is one of PyTorch's fused ones, in a run of one process. Otherwise it
-    steps after the replay, on gradients averaged over the processes.
+    On a GPU the iteration may be replayed as a CUDA graph. The optimizer is part of the graph if it
+    is one of PyTorch's fused ones, in a run of one process. Otherwise it steps after the replay, on
+    gradients averaged over the processes.
+
+    Args:
+        model: an `IncrementalRCNN`, or anything that wraps one.
+        optimizer: updates its weights.
+        clip_norm: the largest norm of all the gradients together. 0 does not clip.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, clip_norm: float = 0.0) -> None:
@@ -40,6 +47,7 @@ class Update:
         self._owner = object()  # Marks our graphs among the model's.
 
     def __call__(self, inputs: list[dict]) -> Scalars:
+        """Train on a list of input dicts, and return the losses without waiting for them."""
         model: Any = self.model
         device = self._weights[0].device
         with on_device(device):
@@ -97,7 +105,7 @@ class Update:
 
     @contextmanager
     def _rates_on(self, device: torch.device) -> Iterator[None]:
-        """The graph reads each rate from a tensor; schedulers and hooks go on seeing floats."""
+        """The graph reads each learning rate from a tensor. Schedulers go on seeing floats."""
         groups = self.optimizer.param_groups
         rates = [group["lr"] for group in groups]
         for index, group in enumerate(groups):

@@ -59,6 +59,7 @@ class Batch(NamedTuple):
 
     @property
     def targets(self) -> Targets:
+        """The ground-truth boxes and their classes."""
         return Targets(self.boxes, self.classes)
 
     def select(self, images: slice) -> "Batch":

@@ -59,6 +59,7 @@ class ChangeDetector:
 
     @property
     def changed(self) -> bool:
+        """Whether anything that is watched has changed."""
         members = self._read_members()
         return not (
             len(members) == len(self._members)

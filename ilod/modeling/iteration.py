@@ -43,6 +43,7 @@ class Iteration:
 
     @property
     def teacher(self) -> ModelOutputs:
+        """What the teacher makes of the batch."""
         if self._teacher is None:
             raise AttributeError("A method that sets needs_teacher = False has no teacher.")
         return self._teacher

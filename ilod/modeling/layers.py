@@ -131,6 +131,7 @@ class Chain:
         self.layers = layers
 
     def __call__(self, x: Tensor) -> Tensor:
+        """Return the last layer's output."""
         for one in self.layers:
             x = one(x)
         return x
@@ -175,6 +176,7 @@ class Conv:
         return (self.shift if own is None else self.shift + own * self.scale).to(self.kernels.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
+        """Convolve an (N, C, H, W) input."""
         if self.relu:
             return self.kernels.conv_relu(x, self.weight(), self.bias(), None, self.geometry)
         return F.conv2d(x, self.weight(), self.bias(), *self.geometry)
@@ -209,6 +211,7 @@ class Block:
         self.bias = self.bias.to(mode.kernels.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
+        """Run the block on an (N, C, H, W) input."""
         if self.shortcut is None:
             return self.finish(self.first(x), x)
         skipped = F.conv2d(x, self.shortcut.weight(), None, *self.shortcut.geometry)

@@ -110,10 +110,12 @@ class ModelOutputs:
 
     @property
     def num_classes(self) -> int:
+        """The number of classes, without background."""
         return self.network.model.roi_heads.num_classes
 
     @property
     def num_stages(self) -> int:
+        """The number of box heads, which is more than one only in a cascade."""
         return len(self.network.box_heads)
 
     @cached_property

@@ -68,7 +68,7 @@ def test_a_zoo_name_gives_the_config_and_the_class_names(tmp_path, monkeypatch):
     files = find_model(path, f"{ZOO}.yaml")
     assert files.cfg.MODEL.BACKBONE.NAME == "build_resnet_fpn_backbone"
     assert (files.class_names[0], files.class_names[-1]) == ("person", "toothbrush")
-    monkeypatch.setattr("ilod.weights.PathManager.get_local_path", lambda _: str(path))
+    monkeypatch.setattr("ilod.checkpoint.weights.PathManager.get_local_path", lambda _: str(path))
     assert find_model(ZOO).cfg.MODEL.WEIGHTS.endswith("FPN_3x/137849458/model_final_280758.pkl")
 
 

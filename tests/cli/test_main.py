@@ -87,7 +87,7 @@ def test_export_spares_the_models_own_files(ilod_command, stock_model, tmp_path)
 
 
 def test_demo_and_report(ilod_command, tmp_path, monkeypatch):
-    monkeypatch.setattr("ilod.demo.story.SCENES", {"trainval": 12, "test": 8})
+    monkeypatch.setattr("ilod.commands.demo.run.SCENES", {"trainval": 12, "test": 8})
     printed, _ = ilod_command("demo", "--out", tmp_path, "MODEL.WEIGHTS", "", "SOLVER.MAX_ITER", 1)
     assert all(
         f"step 1 {method}" in printed for method in ("finetune", "faster_ilod", "completion")

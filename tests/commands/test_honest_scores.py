@@ -139,7 +139,7 @@ def test_add_never_holds_two_models(stock_model, scenes, tmp_path, monkeypatch):
         return counted
 
     monkeypatch.setattr(Detector, "__init__", lambda x, *a: detectors.append(x) or init(x, *a))
-    for module in ilod.detector, ilod.engine.trainer:
+    for module in ilod.predictor, ilod.engine.trainer:
         monkeypatch.setattr(module, "build_incremental", count(module.build_incremental))
     weights, _, config, _, names = stock_model
     ilod.add(weights, scenes, tmp_path / "out", config=config, class_names=names, iters=1)

@@ -53,6 +53,7 @@ def at_each_shape(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def check_conv_relu(kernel: Callable, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise if a fused convolution or its gradients differ from `plain_conv_relu`'s."""
     random = partial(_random, torch.Generator().manual_seed(0), device, dtype)
     for size, stride, with_residual in [(3, 1, False), (3, 2, False), (1, 1, True), (3, 1, True)]:
         geometry = Geometry((stride, stride), (size // 2, size // 2), (1, 1), 1)
@@ -63,6 +64,7 @@ def check_conv_relu(kernel: Callable, device: torch.device, dtype: torch.dtype) 
 
 
 def check_roi_align(kernel: Callable, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise if a RoIAlign or its gradients differ from `plain_roi_align`'s."""
     generator = torch.Generator().manual_seed(0)
     random = partial(_random, generator, device, dtype)
     maps = [random(2, 32, 12, 18), random(2, 32, 6, 9)]
@@ -74,6 +76,7 @@ def check_roi_align(kernel: Callable, device: torch.device, dtype: torch.dtype) 
 
 
 def check_nms(kernel: Callable, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise if an NMS keeps other boxes than `plain_nms` does."""
     generator = torch.Generator().manual_seed(0)
     boxes = random_boxes(generator, 2, 700, 60).round().to(device)  # Whole numbers: no rounding.
     groups = torch.randint(2, (2, 700), generator=generator).to(device)
@@ -85,6 +88,7 @@ def check_nms(kernel: Callable, device: torch.device, dtype: torch.dtype) -> Non
 
 
 def random_boxes(generator: torch.Generator, images: int, count: int, extent: float) -> Tensor:
+    """Return (images, count, 4) boxes whose corners and sides are uniform up to `extent`."""
     corner, size = torch.rand(2, images, count, 2, generator=generator) * extent
     return torch.cat([corner, corner + size + 1], -1)
 

@@ -21,6 +21,14 @@ class Geometry(NamedTuple):
 def plain_conv_relu(
     x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, geometry: Geometry
 ) -> Tensor:
+    """Return relu(conv(x) + residual).
+
+    Args:
+        x: (N, C, H, W) input.
+        weight, bias: the convolution's.
+        residual: a tensor of the result's shape to add, or None.
+        geometry: the convolution's other arguments.
+    """
     y = F.conv2d(x, weight, bias, *geometry)
     return (y if residual is None else y.add_(residual)).relu_()
 
@@ -28,7 +36,7 @@ def plain_conv_relu(
 def fused_conv_relu(
     x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, geometry: Geometry
 ) -> Tensor:
-    """The same as one cuDNN call, for the channel counts that its tensor-core kernels take."""
+    """Compute `plain_conv_relu` in one cuDNN call, where its tensor-core kernels allow that."""
     if weight.shape[0] % 8 or weight.shape[1] % 8 or geometry.groups > 1:
         return plain_conv_relu(x, weight, bias, residual, geometry)
     return _FusedConvReLU.apply(x, weight, bias, residual, geometry)

@@ -30,6 +30,7 @@ class Fallback:
         self.failure: str | None = None
 
     def __call__(self, *args: Any) -> Tensor:
+        """Return the result of whichever form is in use."""
         if self.failure is None:
             try:
                 return self.fast(*args)

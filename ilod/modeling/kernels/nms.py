@@ -15,6 +15,7 @@ __all__ = ["fast_nms", "plain_nms"]
 
 
 def plain_nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
+    """Run torchvision's NMS on each image, and on no more of its boxes than are needed."""
     kept = groups.new_full((len(boxes), count), -1)
     for image, real in enumerate((groups >= 0).sum(1).tolist()):
         # A box's fate depends on better boxes only, so a prefix with enough survivors is exact.
@@ -34,7 +35,7 @@ def _survivors(boxes: Tensor, groups: Tensor, threshold: float) -> Tensor:
 
 
 def fast_nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
-    """On a GPU, a Triton kernel that never waits for the host."""
+    """Run a Triton kernel that never waits for the host or, on a CPU, `plain_nms`."""
     with on_device(boxes.device):
         return _nms(boxes, groups, threshold, count)
 

@@ -17,6 +17,7 @@ WARPS = 16
 
 
 def nms(boxes: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
+    """Launch the kernel. The arguments and the result are those that `kernels.nms` describes."""
     kept = groups.new_full((len(boxes), count), -1)
     real = (groups >= 0).sum(1, dtype=torch.int32)
     _walk[(len(boxes),)](

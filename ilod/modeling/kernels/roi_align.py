@@ -19,6 +19,8 @@ __all__ = ["Pooling", "fast_roi_align", "plain_roi_align", "sampling_grid"]
 
 
 class Pooling(NamedTuple):
+    """The settings of a RoIAlign."""
+
     size: int  # Bins along each side of a box.
     scale: float  # Cells per pixel at level 0; each further level has half as many.
     sampling_ratio: int  # Samples along each side of a bin; 0 takes about one per cell.
@@ -32,6 +34,7 @@ class Pooling(NamedTuple):
 
 
 def plain_roi_align(maps: list[Tensor], boxes: Tensor, levels: Tensor, pooling: Pooling) -> Tensor:
+    """Run torchvision's RoIAlign on each level, in fp32."""
     image = torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
     image = image.view(-1, 1, 1).expand(-1, boxes.shape[1], 1)
     pooled: Any = 0
@@ -96,7 +99,7 @@ class _FastRoIAlign(torch.autograd.Function):
 
 
 def sampling_grid(boxes: Tensor, levels: Tensor, pooling: Pooling) -> Tensor:
-    """(N, R, 2, 3): along x and y, a box's start and bin size in cells, and its samples per bin."""
+    """Return (N, R, 2, 3): along x and y, a box's start, bin size in cells and samples a bin."""
     boxes = boxes * (pooling.scale * torch.exp2(-levels))[..., None]
     if pooling.aligned:
         boxes = boxes - 0.5
