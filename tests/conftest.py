@@ -71,12 +71,12 @@ def ilod_command(capsys):
 def stock_model(tmp_path):
     """The arguments that name a stock checkpoint of three of the drawn classes."""
     import tiny
+    from ilod.config.components import without_unused_keys
 
     folder = tmp_path / "stock"
     folder.mkdir()
     cfg = tiny.config(values={"MODEL.META_ARCHITECTURE": "GeneralizedRCNN"})
     weights = tiny.checkpoint(folder, cfg)
-    del cfg["ILOD"]
-    (folder / "model.yaml").write_text(cfg.dump())
+    (folder / "model.yaml").write_text(without_unused_keys(cfg).dump())
     (folder / "names.txt").write_text("Circle\nSQUARE\nmoon\n")
     return [weights, "--config", folder / "model.yaml", "--class-names", folder / "names.txt"]

@@ -11,6 +11,7 @@ from detectron2.structures import Boxes, Instances
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ilod.registration  # noqa: F401
+from ilod.config.components import without_unused_keys
 from ilod.config.keys import changed
 from ilod.config.loading import SHIPPED, load_config
 
@@ -116,7 +117,8 @@ def protocol_file(folder, scenes, values=()):
         "OUTPUT_DIR": str(folder / "out" / "seed{seed}" / "{method}"),
     }
     path = folder / "protocol.yaml"
-    path.write_text(config("c4", protocol | dict(values)).dump())
+    cfg = config("c4", protocol | dict(values))
+    path.write_text(changed(without_unused_keys(cfg), {"ILOD": cfg.ILOD}).dump())
     return str(path)
 
 

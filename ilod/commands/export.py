@@ -35,5 +35,5 @@ def export_to(
     if out.is_dir() or out.resolve() in [path.resolve() for path in files.paths]:
         raise InputError(f"{out} is a folder or one of the model's own files. Choose another name.")
     OwnFiles().require_replaceable([out])
-    override(files.cfg, settings)
+    override(files.cfg, settings, "export")
     export_model(files.cfg, files.class_names, format, out)

@@ -110,7 +110,9 @@ def require_own_folder(out: str | Path) -> Path:
     return out
 
 
-def lesson_stage(title: str, cfg: CfgNode, lesson: TrainingData, out: Path, **options: Any) -> Training:
+def lesson_stage(
+    title: str, cfg: CfgNode, lesson: TrainingData, out: Path, **options: Any
+) -> Training:
     """Register a lesson's datasets, and return the stage that trains on them into `out`."""
     train, val = lesson.register(out, cfg.ILOD.PROTOCOL.AP_RULE)
     values = {

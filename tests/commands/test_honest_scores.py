@@ -17,8 +17,8 @@ from ilod.commands.demo.scenes import draw_scenes
 from ilod.config.keys import lookup
 from ilod.data import load_dataset
 from ilod.data.seen import seen_by
-from ilod.predictor import Detector
 from ilod.experiment.plan import FAST_RCNN
+from ilod.predictor import Detector
 
 VERSION_1 = Path(__file__).parents[1] / "stored/version1"
 SMALL = ["MODEL.WEIGHTS", "", "INPUT.MIN_SIZE_TRAIN", [64], "INPUT.MIN_SIZE_TEST", 64]

@@ -45,7 +45,7 @@ def test_a_notebooks_method_is_what_it_computes(monkeypatch, has_source):
 def test_a_built_in_methods_constants_and_losses_count(monkeypatch):
     digests = [code_digest(get_method("completion"))]
     for owner, name, value in [
-        (completion.Completion, "SCORE", 0.7),
+        (completion, "PADDING", -3),
         (completion, "teacher_cross_entropy", losses.embedding_distillation),
         (faster_ilod, "feature_distillation", losses.embedding_distillation),
     ]:

@@ -9,13 +9,15 @@ import torch.nn.functional as F
 import tiny
 from ilod.commands.demo import run as story
 from ilod.commands.paper.published import EXPERIMENTS
+from ilod.config.keys import matches
 from ilod.modeling.meta_arch import IncrementalRCNN
 
 pytestmark = pytest.mark.simulated_gpu
 
 SMALL = {key: x for key, x in tiny.SETTINGS.items() if key not in ("MODEL.DEVICE", "ILOD.METHOD")}
 SMALL |= {"ILOD.TEST_BATCH": 1, "SOLVER.MAX_ITER": 5, "ILOD.PROTOTYPE_BATCHES": 2}
-RESNET18 = {key: x for key, x in SMALL.items() if "RESNETS" not in key}
+RESNET18 = {k: x for k, x in SMALL.items() if not matches(k, ["*RESNETS*", "*CLASSES", "*STEPS"])}
+PLAIN_TRAINING = {key: x for key, x in RESNET18.items() if "DISTILL" not in key}
 
 
 def pairs(values):
@@ -60,7 +62,9 @@ def outcome(folder):
 
 def test_demo(on_both, monkeypatch):
     monkeypatch.setattr(story, "SCENES", {"trainval": 12, "test": 6})
-    on_both(lambda out: ["demo", "--out", out, *pairs(RESNET18 | {"SOLVER.MAX_ITER": 3})])
+    # AdamW would blow the rounding of a learning rate up, wherever a gradient is nearly zero.
+    settings = pairs(RESNET18 | {"SOLVER.MAX_ITER": 3, "ILOD.SOLVER.OPTIMIZER": "sgd"})
+    on_both(lambda out: ["demo", "--out", out, *settings])
 
 
 def test_add(on_both, stock_model, scenes):
@@ -96,7 +100,7 @@ def test_a_protocol_and_the_commands_that_use_its_models(
 
 
 def test_train_export_and_report(simulate, ilod_command, scenes, tmp_path):
-    model, settings = tmp_path / "model", pairs(RESNET18 | {"MODEL.DEVICE": "cuda:1"})
+    model, settings = tmp_path / "model", pairs(PLAIN_TRAINING | {"MODEL.DEVICE": "cuda:1"})
     with simulate(capability=(8, 0)) as gpu:
         ilod_command("train", scenes, "--preset", "small", "--out", model, *settings)
         ilod_command("report", model, "--out", tmp_path / "table.csv")

@@ -86,7 +86,7 @@ def scale_all(model):
 
 
 def change_one_value(model):
-    model.backbone.res3[1].conv2.weight.data[1, 2, 0, 1] += 3
+    model.backbone.stem.conv1.weight.data[1, 2, 0, 1] += 3
 
 
 def change_a_statistic(model):

@@ -60,7 +60,8 @@ def test_without_a_detector_to_start_from_there_is_no_teacher():
 @pytest.mark.parametrize(("freeze_at", "depth"), [(0, 0), (1, 1), (2, 2), (4, 4)])
 def test_only_frozen_stages_are_shared(tmp_path, freeze_at, depth):
     model = tiny.student(tmp_path, values={"MODEL.BACKBONE.FREEZE_AT": freeze_at})
-    assert model.runtime().shared_depth == depth
+    assert model.runtime().shares_trunk
+    assert model.runtime().student.backbone.depth == depth
 
 
 @pytest.mark.parametrize("change", ["load", "load a part", "edit"])
@@ -75,7 +76,7 @@ def test_folding_and_sharing_follow_the_weights(tmp_path, change):
     else:
         model.backbone.stem.conv1.norm.running_mean += 1
     student, teacher, _ = both_outputs(model)
-    assert model.runtime().shared_depth == 0
+    assert not model.runtime().shares_trunk
     torch.testing.assert_close(teacher.features, teacher_before.features)
     expected = model.backbone(model.preprocess_image(tiny.batch()).tensor)
     torch.testing.assert_close(student.features, expected, atol=1e-4, rtol=1e-4)

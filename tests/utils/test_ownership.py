@@ -14,7 +14,7 @@ from ilod.experiment.results import publish
 from ilod.report.images import save_image
 from ilod.report.page import write_report
 
-STORED = Path(__file__).parent / "stored/version1"
+STORED = Path(__file__).parents[1] / "stored/version1"
 
 
 def test_a_report_leaves_the_users_files_beside_it(tmp_path):
