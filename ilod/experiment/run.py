@@ -1,6 +1,5 @@
 """Running a config: every step of its protocol, each student becoming the next teacher."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,27 +9,22 @@ from detectron2.utils import comm
 
 from ..checkpoint.model_folder import require_compatible
 from ..checkpoint.weights import classes_in
-from ..data.catalog import Source, read_split
-from ..data.images import require_readable
 from ..data.loaders import registered_records
-from ..engine.solver import scheduled
 from ..errors import InputError
 from ..evaluation.detections import Detections, GroundTruth
 from ..evaluation.results import with_forgetting
 from ..evaluation.retention import Comparison
 from ..methods import get_method
 from ..report.images import save_regressions
-from ..utils.console import say
 from ..utils.paths import portable
 from .locks import locked
-from .plan import output_folder, plan, require_labels
+from .plan import output_folder, plan
+from .preflight import preflight
 from .provenance import identity
 from .results import publish
 from .training import Training
 
 __all__ = ["run"]
-
-logger = logging.getLogger(__name__)
 
 
 def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[str, Any]:
@@ -44,7 +38,7 @@ def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[
     chosen = cfg.ILOD.STEP if cfg.ILOD.PROTOCOL.INCREMENTS else -1
     indices = range(given or 0, len(stages))
     to_train = [i for i in indices if not eval_only and i != given and chosen in (-1, i)]
-    _preflight(cfg, stages, to_train)
+    preflight(cfg, stages, to_train)
 
     with locked(output_folder(cfg)):
         return _carry_out(cfg, stages, given, to_train, resume, eval_only)
@@ -129,32 +123,6 @@ def _evaluate_given(cfg: CfgNode, stages: list[Training], index: int) -> dict[st
     return publish(
         output_folder(cfg), {"method": None, "seed": None, "steps": rows}, "given_weights_results"
     )
-
-
-def _preflight(cfg: CfgNode, stages: list[Training], to_train: list[int]) -> None:
-    """Find what is wrong with any step's data before the first step trains, and show the plan."""
-    pictures_used = registered_records(stages[-1].cfg.DATASETS.TEST)
-    lines = []
-    for index in (index for index in to_train if not stages[index].folder.finished):
-        stage, solver = stages[index], scheduled(stages[index].cfg).SOLVER
-        pictures_used += (pictures := registered_records(stage.cfg.DATASETS.TRAIN))
-        if cfg.ILOD.PROTOCOL.INCREMENTS:
-            require_labels(stage, len(stages[index - 1].class_names) if index else 0)
-        lines.append(
-            f"{stage.title}: {len(stage.class_names)} classes, {len(pictures)} pictures, "
-            f"{solver.MAX_ITER} iterations of {solver.IMS_PER_BATCH} at rate {solver.BASE_LR:g}"
-        )
-    if (settings := cfg.ILOD.PROTOCOL).INCREMENTS and lines:
-        path = Source.find(settings.DATASET).path
-        for split in settings.TRAIN_SPLIT, settings.TEST_SPLIT:
-            if problems := read_split(path, split).problems:
-                logger.warning(
-                    "%s, %s: %d problems, such as %s", path, split, len(problems), problems[0]
-                )
-    if lines:
-        require_readable(pictures_used)
-    for line in lines:
-        say(line)
 
 
 def _row(stages: list[Training], index: int, dataset: str) -> dict[str, Any]:
