@@ -14,7 +14,7 @@ from .batch import CROWD, Targets
 from .boxes import area, intersection, pairwise_iou, take
 from .network import ModelOutputs, Regions
 
-__all__ = ["Matches", "Sample", "Samples", "draw", "match", "rematch", "sample"]
+__all__ = ["Matches", "Sample", "Samples", "draw", "inside_image", "match", "rematch", "sample"]
 
 _CHUNK = 16  # Ground-truth boxes per pass, which bounds the (N, G, M) overlap matrices.
 _CROWDED = 0.5  # A candidate with more of its area than this in a crowd is not background.
@@ -63,13 +63,22 @@ def _sample_anchors(outputs: ModelOutputs, targets: Targets) -> Sample:
     matches = match(anchors, targets, rpn.anchor_matcher)
     # Anchors on the padding would crowd out the negatives that teach something.
     matches.negative.logical_and_(torch.cat(outputs.anchor_masks, 1))
-    allowed = torch.ones_like(matches.positive)
-    if (margin := rpn.anchor_boundary_thresh) >= 0:
-        allowed = (
-            (anchors[..., :2] >= -margin) & (anchors[..., 2:] < sizes[:, None] + margin)
-        ).all(2)
+    allowed = inside_image(anchors, sizes, rpn.anchor_boundary_thresh)
     candidates = Regions(anchors.expand(len(sizes), -1, -1), allowed)
     return _choose(candidates, matches, rpn.batch_size_per_image, rpn.positive_fraction)
+
+
+def inside_image(anchors: Tensor, sizes: Tensor, margin: float) -> Tensor:
+    """Return (N, A) flags for the anchors that MODEL.RPN.BOUNDARY_THRESH lets the RPN train on.
+
+    Args:
+        anchors: (1, A, 4) boxes.
+        sizes: (N, 2), each image's width and height.
+        margin: how far an anchor may reach beyond its image. If it is negative, all are allowed.
+    """
+    if margin < 0:
+        return sizes.new_ones(len(sizes), anchors.shape[1], dtype=torch.bool)
+    return ((anchors[..., :2] >= -margin) & (anchors[..., 2:] < sizes[:, None] + margin)).all(2)
 
 
 def _sample_regions(outputs: ModelOutputs, targets: Targets) -> Sample:

@@ -1,6 +1,7 @@
 """Every command runs to its end on a simulated GPU, with the results that it has on a CPU."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +23,13 @@ PLAIN_TRAINING = {key: x for key, x in RESNET18.items() if "DISTILL" not in key}
 
 def pairs(values):
     return [x for pair in values.items() for x in pair]
+
+
+def protocol_file(folder, data, values):
+    """A tiny protocol that leaves the choice of the device to ilod."""
+    file = Path(tiny.protocol_file(folder, data, values))
+    file.write_text(file.read_text().replace("  DEVICE: cpu\n", ""))
+    return file
 
 
 @pytest.fixture
@@ -72,19 +80,20 @@ def test_add(on_both, stock_model, scenes):
     on_both(lambda out: ["add", *stock_model, scenes, "--out", out, "--iters", 4, *settings])
 
 
-def test_add_on_bccd(on_both, stock_model, unpacked):
-    settings = pairs({"ILOD.TEST_BATCH": 1, "ILOD.PRECISION": "fp32", "SOLVER.MAX_ITER": 4})
-    settings += pairs({"INPUT.MIN_SIZE_TEST": 96, "INPUT.MAX_SIZE_TEST": 128})
-    data = unpacked("bccd")
-    on_both(lambda out: ["add", *stock_model, data, "--out", out, "--classes", "WBC", *settings])
+def test_two_steps_on_voc_images(on_both, unpacked, tmp_path):
+    data = unpacked("voc-mini") / "VOC2007"
+    (data / "ImageSets/Main/few.txt").write_text(
+        "\n".join((data / "ImageSets/Main/test.txt").read_text().split()[:20])
+    )
+    values = SMALL | {"ILOD.PROTOCOL.INCREMENTS": [15, 5], "ILOD.PROTOCOL.TEST_SPLIT": "few"}
+    file = protocol_file(tmp_path, data, values | {"ILOD.METHOD": "completion"})
+    on_both(lambda out: ["run", "--config-file", file, "OUTPUT_DIR", out / "{method}"])
 
 
 def test_a_protocol_and_the_commands_that_use_its_models(
     on_both, simulate, ilod_command, scenes, tmp_path
 ):
-    file = tiny.protocol_file(tmp_path, scenes, SMALL | {"ILOD.PROTOCOL.INCREMENTS": [3, 2]})
-    text = (tmp_path / "protocol.yaml").read_text()
-    (tmp_path / "protocol.yaml").write_text(text.replace("  DEVICE: cpu\n", ""))
+    file = protocol_file(tmp_path, scenes, SMALL | {"ILOD.PROTOCOL.INCREMENTS": [3, 2]})
     on_both(lambda out: ["run", "--config-file", file, "OUTPUT_DIR", out / "{method}"])
 
     before, after = tmp_path / "gpu/base/step0", tmp_path / "gpu/faster_ilod/step1"
