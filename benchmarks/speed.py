@@ -57,7 +57,7 @@ GPU_CASES = [
 
 
 def add_peer_argument(parser: argparse.ArgumentParser) -> None:
-    default = Path(__file__).with_name("plain_peer.py")
+    default = Path(__file__).with_name("stock_step.py")
     parser.add_argument("--peer", type=Path, default=default, help="the yardstick's Python file")
 
 

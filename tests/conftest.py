@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+REFERENCE = Path(__file__).parent / "reference"
 
 
 @pytest.fixture(autouse=True)
@@ -19,8 +20,14 @@ def no_hidden_fallback(request):
 
 
 @pytest.fixture(scope="session")
+def reference():
+    """Gives the path of a file in tests/reference."""
+    return REFERENCE.joinpath
+
+
+@pytest.fixture(scope="session")
 def shared():
-    """The path of a reference file that is kept outside the repository."""
+    """Gives the path of real data or weights, which are kept outside the repository."""
 
     def find(name):
         if not (SHARED / name).exists():
@@ -32,12 +39,13 @@ def shared():
 
 @pytest.fixture(scope="session")
 def unpacked(shared, tmp_path_factory):
-    """The folder of one of the reference data sets, unpacked once."""
+    """The folder of one of the reference datasets, unpacked once. "messy" is always there."""
     root = tmp_path_factory.mktemp("unpacked")
 
     def unpack(name):
         if not (root / name).exists():
-            with tarfile.open(shared(f"data/{name}.tar.gz")) as archive:
+            path = REFERENCE / f"{name}.tar.gz"
+            with tarfile.open(path if path.exists() else shared(f"data/{path.name}")) as archive:
                 archive.extractall(root, filter="data")
         return root / name
 
@@ -45,8 +53,18 @@ def unpacked(shared, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def synthetic_coco(tmp_path_factory):
+    """A folder with a drawn coco/{train2017,val2017,annotations}. Tests must not change it."""
+    from drawn_coco import draw_coco
+
+    root = tmp_path_factory.mktemp("synthetic_coco")
+    draw_coco(root)
+    return root
+
+
+@pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
-    """A drawn data set in VOC's layout, with five classes."""
+    """A drawn dataset in VOC's layout, with five classes."""
     from ilod.commands.demo.scenes import draw_scenes
 
     root = tmp_path_factory.mktemp("data") / "scenes"

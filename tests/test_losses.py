@@ -7,9 +7,9 @@ from ilod import losses
 
 
 @pytest.fixture
-def cases(shared):
-    reference = json.loads(shared("data/loss-values.json").read_text())["losses"]
-    return lambda name: reference[name]["cases"]
+def cases(reference):
+    values = json.loads(reference("loss-values.json").read_text())["losses"]
+    return lambda name: values[name]["cases"]
 
 
 def tensors(value, per_level):

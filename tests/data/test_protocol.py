@@ -19,10 +19,8 @@ def voc(unpacked, monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_voc_splits_have_the_known_sizes_and_only_their_own_labels(voc, shared, name):
-    for step in json.loads(shared("data/voc2007-facts.json").read_text())["protocols"]["steps"][
-        name
-    ]:
+def test_the_voc_splits_have_the_known_sizes_and_only_their_own_labels(voc, reference, name):
+    for step in json.loads(reference("voc2007-facts.json").read_text())["protocols"]["steps"][name]:
         split = f"voc_2007_trainval_{name}_step{step['step']}"
         records, classes = DatasetCatalog.get(split), MetadataCatalog.get(split).thing_classes
         boxes = [box for record in records for box in record["annotations"]]

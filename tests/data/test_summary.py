@@ -50,8 +50,8 @@ def test_new_classes(dataset):
         summarize(dataset, ["cow"])
 
 
-def test_figures_of_the_paper(shared, unpacked):
-    facts = json.loads(shared("data/voc2007-facts.json").read_text())["section_6_5"]["classes"]
+def test_figures_of_the_paper(reference, unpacked):
+    facts = json.loads(reference("voc2007-facts.json").read_text())["section_6_5"]["classes"]
     dataset = load_dataset(unpacked("voc2007-labels"), "trainval", require_images=False)
     for name, expected in facts.items():
         summary = summarize(dataset, [name])

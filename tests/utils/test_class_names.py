@@ -3,7 +3,7 @@ import torch
 
 from ilod import InputError
 from ilod.checkpoint.class_slots import name_slots
-from ilod.utils.class_names import read_names
+from ilod.utils.class_names import class_key, read_names
 
 
 @pytest.mark.parametrize(
@@ -84,3 +84,9 @@ def test_spare_and_repeated_slots(names, trained, expected):
         "roi_heads.box_predictor.bbox_pred.bias": torch.tensor(trained).repeat_interleave(4),
     }
     assert name_slots(names.split(), state, "names.txt", "model.pth") == expected
+
+
+def test_class_key():
+    assert class_key(" CAFE\u0301\u00a0") == class_key("café")
+    assert class_key("Straße") == class_key("STRASSE")
+    assert len({class_key(name) for name in ("café", "cafe", "a b", "a_b", "ab")}) == 5

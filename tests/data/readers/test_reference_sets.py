@@ -1,7 +1,8 @@
-"""The readers on the reference data sets, which are kept outside the repository."""
+"""The readers on the reference data sets."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -54,9 +55,41 @@ def test_messy_cases(unpacked, subtests, form, count):
             assert find_splits(root / name).val is None
 
 
-@pytest.mark.parametrize(("name", "images"), [("bccd", 292), ("voc2007-labels", 5011)])
-def test_voc_boxes_are_the_xml_boxes(unpacked, name, images):
-    dataset = load_dataset(unpacked(name), "trainval", require_images=name == "bccd")
+@pytest.fixture
+def drawn_voc(scenes, tmp_path):
+    """A VOC dataset with train, val, trainval and test splits, and a box of a single pixel."""
+    root = shutil.copytree(scenes, tmp_path / "voc")
+    ids = (root / "ImageSets/Main/trainval.txt").read_text().split()
+    (root / "ImageSets/Main/train.txt").write_text("\n".join(ids[:11]))
+    (root / "ImageSets/Main/val.txt").write_text("\n".join(ids[11:]))
+    tree = ElementTree.parse(path := root / f"Annotations/{ids[0]}.xml")
+    for coordinate in tree.find("object/bndbox"):
+        coordinate.text = "9"
+    tree.write(path)
+    return root
+
+
+@pytest.fixture
+def drawn_roboflow(synthetic_coco, tmp_path):
+    """Roboflow's COCO layout, whose ids start at 0 and whose first category has no boxes."""
+    for source, split in ("train2017", "train"), ("val2017", "valid"):
+        folder = shutil.copytree(synthetic_coco / "coco" / source, tmp_path / split)
+        path = synthetic_coco / f"coco/annotations/instances_{source}.json"
+        document = json.loads(path.read_text())
+        ids = {image["id"]: index for index, image in enumerate(document["images"])}
+        for image in document["images"]:
+            image["id"] = ids[image["id"]]
+        for index, annotation in enumerate(document["annotations"]):
+            annotation.update(id=index, image_id=ids[annotation["image_id"]], segmentation=[])
+        document["categories"].insert(0, {"id": 0, "name": "things", "supercategory": "none"})
+        (folder / "_annotations.coco.json").write_text(json.dumps(document))
+    return tmp_path
+
+
+@pytest.mark.parametrize(("drawn", "images"), [(True, 16), (False, 5011)])
+def test_voc_boxes_are_the_xml_boxes(drawn_voc, unpacked, drawn, images):
+    root = drawn_voc if drawn else unpacked("voc2007-labels")
+    dataset = load_dataset(root, "trainval", require_images=drawn)
     assert len(dataset.records) == images
     for record in dataset.records:
         assert record["file_name"] == str(dataset.root / f"JPEGImages/{record['image_id']}.jpg")
@@ -65,28 +98,29 @@ def test_voc_boxes_are_the_xml_boxes(unpacked, name, images):
             tags = ("xmin", "ymin", "xmax", "ymax")
             x0, y0, x1, y1 = (int(element.findtext(f"bndbox/{tag}")) for tag in tags)
             assert annotation["bbox"] == [x0 - 1, y0 - 1, x1, y1]
-            assert annotation["difficult"] == int(element.findtext("difficult"))
+            assert annotation["difficult"] == int(element.findtext("difficult", "0"))
             assert dataset.class_names[annotation["category_id"]] == element.findtext("name")
 
 
 @pytest.mark.parametrize(
     ("name", "train", "val", "images"),
     [
-        ("bccd", "train", "val", (205, 87)),
-        ("aquarium", "train", "valid", (448, 127)),
-        ("coco-mini", "train2017", "val2017", (40, 30)),
+        ("drawn_voc", "train", "val", (11, 5)),
+        ("drawn_roboflow", "train", "valid", (40, 30)),
+        ("synthetic_coco", "train2017", "val2017", (40, 30)),
     ],
 )
-def test_default_splits(unpacked, name, train, val, images):
-    splits = find_splits(unpacked(name))
+def test_default_splits(request, name, train, val, images):
+    root = request.getfixturevalue(name)
+    splits = find_splits(root)
     assert (splits.train, splits.val) == (train, val)
-    assert tuple(len(load_dataset(unpacked(name), s).records) for s in (None, "val")) == images
+    assert tuple(len(load_dataset(root, s).records) for s in (None, "val")) == images
 
 
-def test_coco_keeps_crowds_and_background(unpacked):
-    dataset = load_dataset(unpacked("coco-mini") / "coco/val2017")
+def test_coco_keeps_crowds_and_background(synthetic_coco):
+    dataset = load_dataset(synthetic_coco / "coco/val2017")
     annotations = [a for record in dataset.records for a in record["annotations"]]
-    assert (len(annotations), sum(a["iscrowd"] for a in annotations)) == (322, 6)
+    assert (len(annotations), sum(a["iscrowd"] for a in annotations)) == (29 * 8 + 6, 6)
     assert sum(not record["annotations"] for record in dataset.records) == 1
     assert (len(dataset.class_names), dataset.class_names[0]) == (80, "person")
 

@@ -12,7 +12,7 @@ import pytest
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     """Serves small archives shaped like the real ones, and returns a way to run the script."""
-    file = Path(__file__).parents[1] / "datasets/prepare.py"
+    file = Path(__file__).parents[2] / "datasets/prepare.py"
     spec = importlib.util.spec_from_file_location("prepare", file)
     script = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
