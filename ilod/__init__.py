@@ -9,7 +9,7 @@ from typing import Any
 
 from .errors import InputError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The module that defines each public name.
 _HOMES = {
