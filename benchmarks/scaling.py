@@ -122,8 +122,8 @@ def measure_protocol(folder: Path, data: Path, images: int, settings: list[str])
     if not data.exists():
         write_coco_with_images(data, images)
     (config := folder / "70+10.yaml").write_text(_PROTOCOL)
-    paths = "ILOD.PROTOCOL.DATASET", data, "OUTPUT_DIR", folder / "output"
-    command = "run", "--config-file", config, *paths, *settings
+    paths = "ILOD.PROTOCOL.DATASET", str(data), "OUTPUT_DIR", str(folder / "output")
+    command = "run", "--config-file", str(config), *paths, *settings
     measure("To the first iteration", "-c", _UNTIL_FIRST_ITERATION, *command)
 
 

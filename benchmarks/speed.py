@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Time Faster ILOD's training step and detection beside stock Detectron2, in one process.
 
-Both sides get the same weights, config and uint8 pictures on the host, under the same cuDNN and
+Both sides get the same weights, config and uint8 images on the host, under the same cuDNN and
 TF32 settings. The peer runs at the best of fp32 and bf16, with and without channels-last.
 """
 
@@ -57,12 +57,13 @@ GPU_CASES = [
 
 
 def add_peer_argument(parser: argparse.ArgumentParser) -> None:
+    """Add --peer: a Python file with the classes `StockStep` and `StockDetect`."""
     default = Path(__file__).with_name("stock_step.py")
     parser.add_argument("--peer", type=Path, default=default, help="the yardstick's Python file")
 
 
 def ours(cfg: CfgNode, task: str) -> Runner:
-    """What the trainer or the evaluation does with a batch."""
+    """Return a function that does with a batch what ilod's trainer or evaluation does."""
     model = build_model(cfg)
     if task == "detect":
         return model.eval()
@@ -75,6 +76,7 @@ def ours(cfg: CfgNode, task: str) -> Runner:
 
 
 def compare(case: Case, workload: Workload, peer: dict[str, Any], rounds: int) -> dict[str, Any]:
+    """Time one case for ilod and for the peer at its best setting, and return a table row."""
     cfg, device = workload.config(case), workload.device
     calls = 4 if case.detector == "small" or device != "cpu" else 2
     batches = workload.batches(case, calls)
@@ -111,6 +113,7 @@ def compare(case: Case, workload: Workload, peer: dict[str, Any], rounds: int) -
 
 
 def measure(cases: list[Case], workload: Workload, peer: Path, rounds: int) -> list[dict[str, Any]]:
+    """Return the rows of `compare` for the cases that fit in memory."""
     torch.backends.cudnn.benchmark = True
     classes, rows = runpy.run_path(str(peer)), []
     for case in cases:
@@ -125,6 +128,7 @@ def measure(cases: list[Case], workload: Workload, peer: Path, rounds: int) -> l
 
 
 def show(rows: list[dict[str, Any]], device: str) -> None:
+    """Print the rows as a table."""
     if not rows:
         return
     name = (
@@ -133,10 +137,11 @@ def show(rows: list[dict[str, Any]], device: str) -> None:
         else torch.cuda.get_device_name(device)
     )
     cells = ((row | {"ratio": f"{row['ratio']:.2f}x"}).values() for row in rows)
-    print_table(f"Milliseconds per picture, on {name}", list(rows[0]), map(list, cells))
+    print_table(f"Milliseconds per image, on {name}", list(rows[0]), map(list, cells))
 
 
 def main() -> None:
+    """Run the cases that the command line selects."""
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     add_peer_argument(parser)

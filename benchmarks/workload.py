@@ -1,4 +1,4 @@
-"""The detectors, weights and pictures that the benchmarks run on."""
+"""The detectors, weights and images that the benchmarks run on."""
 
 import argparse
 import lzma
@@ -35,11 +35,13 @@ CONFIGS = {"c4": "recipes/paper", "fpn": "detectors/r50_fpn", "small": "recipes/
 
 @dataclass(frozen=True)
 class Case:
+    """One row of a benchmark: a task, a detector and the size of its input."""
+
     task: str  # "train" or "detect"
     detector: str  # A key of CONFIGS.
     size: tuple[int, int]
     batch: int
-    regions: int  # Sampled per picture in training; proposals kept in detection.
+    regions: int  # Sampled per image in training; proposals kept in detection.
 
     def __str__(self) -> str:
         height, width = self.size
@@ -49,13 +51,14 @@ class Case:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `Workload` reads."""
     parser.add_argument("--weights", type=Path, help="a ResNet-50 C4 detector of 15 VOC classes")
-    parser.add_argument("--data", type=Path, help="a VOC folder to take pictures from")
+    parser.add_argument("--data", type=Path, help="a VOC folder to take images from")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Workload:
-    """Real pictures and trained weights: those named, else those in ../shared, else stand-ins.
+    """Real images and trained weights: those named, else those in ../shared, else stand-ins.
 
     Only the C4 detector comes trained. The others are first trained here for `tuning` iterations,
     so that their proposals and scores are a detector's and not noise.
@@ -115,7 +118,7 @@ class Workload:
         return str(path)
 
     def config(self, case: Case, values: Mapping[str, Any] | None = None) -> CfgNode:
-        """For a step from 15 to 20 classes, or for detection with 15. Both sides use it."""
+        """Return the config for a step from 15 to 20 classes, or for detection with 15."""
         training = case.task == "train"
         regions = "ROI_HEADS.BATCH_SIZE_PER_IMAGE" if training else "RPN.POST_NMS_TOPK_TEST"
         settings = {
@@ -135,7 +138,7 @@ class Workload:
         return changed(self._base(case.detector), settings | dict(values or {}))
 
     def batches(self, case: Case, count: int, first: int = OLD, end: int = ALL) -> list[list[dict]]:
-        """uint8 pictures of the case's size on the host, with labels from `first` up to `end`."""
+        """Return `count` batches of uint8 images on the host, labelled `first` to `end` - 1."""
         items = (
             _item(self.records[i % len(self.records)], case.size, first, end)
             for i in range(count * case.batch)
@@ -144,16 +147,16 @@ class Workload:
 
 
 def _item(record: dict, size: tuple[int, int], first: int, end: int) -> dict:
-    picture = torch.from_numpy(read_image(record["file_name"])).permute(2, 0, 1)
+    image = torch.from_numpy(read_image(record["file_name"])).permute(2, 0, 1)
     boxes = Boxes(torch.from_numpy(xyxy(record["annotations"])))
     boxes.scale(size[1] / record["width"], size[0] / record["height"])
     classes = torch.tensor([box["category_id"] for box in record["annotations"]])
     instances = Instances(size, gt_boxes=boxes, gt_classes=first + classes % (end - first))
-    return {"image": resize(picture, size).contiguous(), "instances": instances}
+    return {"image": resize(image, size).contiguous(), "instances": instances}
 
 
 def stock_copy(cfg: CfgNode, state: dict[str, torch.Tensor]) -> GeneralizedRCNN:
-    """A fresh stock model with these weights."""
+    """Return a new stock model with these weights."""
     model = GeneralizedRCNN(changed(cfg, {"MODEL.ROI_HEADS.NUM_CLASSES": count_classes(state)}))
     load_strictly(model, state, "The benchmark's weights")
     return model.to(cfg.MODEL.DEVICE)

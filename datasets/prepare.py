@@ -19,6 +19,8 @@ from ilod.errors import InputError
 
 
 class Archive(NamedTuple):
+    """A file to download, and where its content goes."""
+
     url: str
     md5: str
     folder: str  # Under the root.
@@ -33,7 +35,7 @@ def _voc(name: str, md5: str) -> Archive:
     return Archive(f"{_VOC}/{name}", md5, "VOC2007", ("Annotations", "ImageSets", "JPEGImages"))
 
 
-def _pictures(split: str, md5: str) -> Archive:
+def _images(split: str, md5: str) -> Archive:
     return Archive(f"{_COCO}/zips/{split}.zip", md5, "coco", (split,))
 
 
@@ -52,8 +54,8 @@ ARCHIVES = {
             "f4bbac642086de4f52a3fdda2de5fa2c",
             *("train2017", "val2017"),
         ),
-        _pictures("val2017", "442b8da7639aecaf257c1dceb8ba8c80"),
-        _pictures("train2017", "cced6f7f71b7629ddf16f17bbcfab6b2"),
+        _images("val2017", "442b8da7639aecaf257c1dceb8ba8c80"),
+        _images("train2017", "cced6f7f71b7629ddf16f17bbcfab6b2"),
     ],
     "coco_2014": [
         _labels(
@@ -66,13 +68,21 @@ ARCHIVES = {
             "0a379cfc70b0e71301e0f377548639bd",
             "train2014",
         ),
-        _pictures("val2014", "a3d79f5ed8d289b7a7554ce06a5782b3"),
-        _pictures("train2014", "0da8c0bd3d6becc4dcb32757491aca88"),
+        _images("val2014", "a3d79f5ed8d289b7a7554ce06a5782b3"),
+        _images("train2014", "0da8c0bd3d6becc4dcb32757491aca88"),
     ],
 }
 
 
 def prepare(archive: Archive, root: Path, mirror: str | None, keep: bool) -> None:
+    """Download, verify and unpack an archive, unless that has been done.
+
+    Args:
+        archive: what to fetch.
+        root: the folder of all datasets.
+        mirror: the URL of a folder to take the archive from, in place of its own.
+        keep: whether to keep the archive after unpacking it.
+    """
     name = PurePosixPath(archive.url).name
     file, folder = root / "downloads" / name, root / archive.folder
     done = folder / f".{name}.done"
@@ -99,7 +109,7 @@ def prepare(archive: Archive, root: Path, mirror: str | None, keep: bool) -> Non
 
 
 def _unpack(file: Path, wanted: tuple[str, ...], folder: Path) -> None:
-    """File by file, since VOC's two archives fill the same folders."""
+    """Move the wanted files one by one, since VOC's two archives fill the same folders."""
     with TemporaryDirectory(dir=file.parent) as unpacked:
         shutil.unpack_archive(file, unpacked, filter=None if file.suffix == ".zip" else "data")
         for name in wanted:
@@ -112,6 +122,7 @@ def _unpack(file: Path, wanted: tuple[str, ...], folder: Path) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Prepare the datasets that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
     option("datasets", nargs="+", choices=ARCHIVES)

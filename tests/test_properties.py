@@ -51,7 +51,7 @@ COCO = {
         | {"segmentation": [[4, 5, 24, 5, 24, 15]], "keypoints": [6, 7, 2]}
     ],
 }
-DATA_SETS = {
+DATASETS = {
     "voc": {
         "Annotations/a.xml": voc_xml([(4, 5, 24, 15)], [0]),
         "ImageSets/Main/train.txt": "a\n",
@@ -84,12 +84,11 @@ TOKENS = [
 
 @settings(quick, max_examples=250)
 @given(data=st.data())
-@pytest.mark.parametrize("name", DATA_SETS)
+@pytest.mark.parametrize("name", DATASETS)
 def test_any_mutation_of_a_valid_file_loads_or_is_refused(name, data):
-    Image.new("RGB", (40, 30)).save(picture := io.BytesIO(), "PNG")
+    Image.new("RGB", (40, 30)).save(image := io.BytesIO(), "PNG")
     files = {
-        path: text.encode() if text else picture.getvalue()
-        for path, text in DATA_SETS[name].items()
+        path: text.encode() if text else image.getvalue() for path, text in DATASETS[name].items()
     }
     victim = data.draw(st.sampled_from(sorted(files)))
     pieces = re.split(rb'([\w.]+|"[^"]*")', files[victim])

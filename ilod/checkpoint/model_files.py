@@ -21,9 +21,17 @@ __all__ = ["ModelFiles", "find_model"]
 
 @dataclass(frozen=True)
 class ModelFiles:
-    cfg: CfgNode  # As the model's own file has it, with MODEL.WEIGHTS and NUM_CLASSES filled in.
+    """A trained model, as `find_model` found it.
+
+    Attributes:
+        cfg: the model's own config, with MODEL.WEIGHTS and NUM_CLASSES filled in.
+        class_names: a distinct name for each class slot.
+        paths: the files that were read, which no output may replace.
+    """
+
+    cfg: CfgNode
     class_names: list[str]
-    paths: list[Path]  # Everything that was read, which nothing may write over.
+    paths: list[Path]
 
 
 def find_model(
@@ -43,8 +51,7 @@ def find_model(
     """
     weights, config = _weights_and_config(str(model), None if config is None else str(config))
     cfg, state = read_model_config(config), read_checkpoint(weights)["model"]
-    count = count_classes(state)
-    if count is None:
+    if (count := count_classes(state)) is None:
         raise InputError(f"{weights} does not hold a Faster R-CNN's weights.")
 
     paths, folder = [Path(weights), config], ModelFolder.of(weights)
@@ -89,7 +96,7 @@ def _config_file(config: str) -> Path:
 
 
 def _in_zoo(name: str) -> Path | None:
-    """The file of a name such as COCO-Detection/faster_rcnn_R_50_FPN_3x."""
+    """Return the config file of a name such as COCO-Detection/faster_rcnn_R_50_FPN_3x, or None."""
     zoo = Path(detectron2.__file__).parent / "model_zoo" / "configs"
     path = zoo / (name if name.endswith((".yaml", ".py")) else f"{name}.yaml")
     return path if path.is_file() else None
@@ -105,7 +112,7 @@ def _zoo_address(name: str) -> str:
 
 
 def _registered_names(cfg: CfgNode, count: int, weights: str) -> list[str]:
-    """Those of the data set that the config trained on, if Detectron2 knows it."""
+    """Return the classes of the dataset that the config trained on, if Detectron2 knows them."""
     for dataset in cfg.DATASETS.TRAIN:
         if len(names := MetadataCatalog.get(dataset).get("thing_classes", [])) == count:
             return list(names)

@@ -1,7 +1,7 @@
-"""The folder that a training leaves: a stock Detectron2 model, and what it knows.
+"""The folder that a training leaves: a stock Detectron2 model, its classes and its history.
 
-`model_final.pth` and `config.yaml` need nothing but Detectron2. `ilod.json` is written last, so
-a folder that has it is complete.
+`model_final.pth` and `config.yaml` need nothing but Detectron2. `ilod.json` is written last, so a
+folder that has it is complete.
 """
 
 import json
@@ -25,8 +25,8 @@ from .version import FORMAT_VERSION
 
 __all__ = ["ModelFolder", "history", "require_compatible"]
 
-# Weights load cleanly under other values of these, and then mean something else.
-_MEANING = (
+# With other values for these keys, weights would load without an error but detect wrongly.
+_MUST_MATCH = (
     "INPUT.FORMAT",
     "MODEL.PIXEL_MEAN",
     "MODEL.PIXEL_STD",
@@ -40,68 +40,61 @@ _MEANING = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class ModelFolder:
+    """The paths in a model folder, which need not exist yet, and what its manifest says.
+
+    Attributes:
+        path: the folder.
+        weights: the stock Detectron2 checkpoint.
+        config: the stock Detectron2 config.
+        manifest: the class names and the history of steps.
+        prototypes: optional. Without them the model is as good, but forgets more in its next step.
+        split: the images that `ilod train` or `ilod add` trained and validated on.
+        seen: the hashes of the images that any of the model's steps was trained on.
+        method_memory: optional. The tensors that the method has left for the next step.
+    """
+
     path: Path
+
+    def __post_init__(self) -> None:
+        self.weights = self.path / "model_final.pth"
+        self.config = self.path / "config.yaml"
+        self.manifest = self.path / "ilod.json"
+        self.prototypes = self.path / "prototypes.safetensors"
+        self.split = self.path / "split.json"
+        self.seen = self.path / "seen.json"
+        self.method_memory = self.path / "method.safetensors"
 
     @classmethod
     def of(cls, weights: str) -> "ModelFolder | None":
-        """The finished folder that these weights are the model of, if there is one."""
+        """Return the finished folder whose model is the file `weights`, or None."""
         folder = cls(Path(weights).parent)
         return folder if folder.finished and Path(weights) == folder.weights else None
 
     def holds(self, weights: str) -> bool:
-        """Whether these weights are this folder's finished model, by whatever path."""
+        """Return whether the file `weights` is this folder's finished model, by whatever path."""
         own = self.of(weights)
         return own is not None and own.path.resolve() == self.path.resolve()
 
     @property
-    def weights(self) -> Path:
-        return self.path / "model_final.pth"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def manifest(self) -> Path:
-        return self.path / "ilod.json"
-
-    @property
-    def prototypes(self) -> Path:
-        """Optional: without it the model is as good, but forgets more when it next learns."""
-        return self.path / "prototypes.safetensors"
-
-    @property
-    def split(self) -> Path:
-        """The pictures that `ilod train` or `ilod add` trained and validated on."""
-        return self.path / "split.json"
-
-    @property
-    def seen(self) -> Path:
-        """The hashes of the images that any of its steps was trained on."""
-        return self.path / "seen.json"
-
-    @property
-    def method_memory(self) -> Path:
-        """Optional: the tensors that the method has left for the next step."""
-        return self.path / "method.safetensors"
-
-    @property
     def format_version(self) -> int:
+        """The `FORMAT_VERSION` of the ilod that wrote the folder."""
         return self._read()["format_version"]
 
     @property
     def finished(self) -> bool:
+        """Whether the folder holds a complete model."""
         return self.manifest.is_file()
 
     @property
     def class_names(self) -> list[str]:
+        """The model's classes, in index order."""
         return self._read()["class_names"]
 
     @property
     def steps(self) -> list[dict[str, Any]]:
-        """How it came by its classes: "method" and "new_classes" of each step, and its settings."""
+        """The model's history: the "method", "new_classes" and settings of each step."""
         return self._read()["steps"]
 
     def _read(self) -> dict[str, Any]:
@@ -125,28 +118,36 @@ class ModelFolder:
         weights = Path(os.path.abspath(self.weights))
         if weights.is_relative_to(Path.cwd()):
             weights = weights.relative_to(Path.cwd())
-        stock = changed(
-            cfg,
-            {
-                "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
-                "MODEL.ROI_HEADS.NUM_CLASSES": len(class_names),
-                "MODEL.WEIGHTS": str(weights),
-            },
-        )
+        stock = changed(cfg, {"MODEL.ROI_HEADS.NUM_CLASSES": len(class_names)})
+        stock.MODEL.update(META_ARCHITECTURE="GeneralizedRCNN", WEIGHTS=str(weights))
         write_text(self.config, portable(without_unused_keys(stock)).dump())
         content = {"format_version": FORMAT_VERSION, "class_names": class_names, "steps": steps}
         write_json(self.manifest, content)
 
 
 def history(weights: str, class_names: Sequence[str]) -> list[dict[str, Any]]:
-    """The steps that led to some weights. A stranger's detector was simply given its classes."""
+    """Return the steps that led to some weights.
+
+    Args:
+        weights: a checkpoint. Outside a model folder, it has one step, whose method is "given".
+        class_names: the classes for that step. Without any, as for a backbone, there is no step.
+    """
     if folder := ModelFolder.of(weights):
         return folder.steps
     return [{"method": "given", "new_classes": list(class_names)}] if class_names else []
 
 
 def require_compatible(weights: str, cfg: CfgNode, class_names: Sequence[str] | None) -> None:
-    """If `weights` are in a model folder, check that they are to be used as they were trained."""
+    """Check that the weights of a model folder will be used as they were trained.
+
+    Args:
+        weights: a checkpoint. One outside a model folder is not checked.
+        cfg: the config that it will be used with.
+        class_names: the training data's classes, which must begin with the model's, or None.
+
+    Raises:
+        InputError: naming the class or the settings that differ.
+    """
     if (folder := ModelFolder.of(weights)) is None:
         return
     for index, (old, new) in enumerate(zip(folder.class_names, class_names or (), strict=False)):
@@ -156,9 +157,8 @@ def require_compatible(weights: str, cfg: CfgNode, class_names: Sequence[str] | 
                 "The data's classes must begin with the model's, in the model's order."
             )
     saved = read_yaml(folder.config)
-    keys = [*_MEANING, *(key for key in component_keys(cfg) if lookup(saved, key) is not None)]
-    before, now = (
-        flatten({key: lookup(tree, key) for key in keys}) for tree in (saved, portable(cfg))
-    )
+    keys = [*_MUST_MATCH, *(key for key in component_keys(cfg) if lookup(saved, key) is not None)]
+    before = flatten({key: lookup(saved, key) for key in keys})
+    now = flatten({key: portable(lookup(cfg, key)) for key in keys})
     if changes := differences(before, now):
         raise InputError(f"{weights} was trained with other settings: {'; '.join(changes)}.")

@@ -27,7 +27,7 @@ _STAND_INS: dict[str, Any] = {
         io.BytesIO(data), map_location="cpu", weights_only=True
     ),
 }
-_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # Of files from before PyTorch 1.6.
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # In files before PyTorch 1.6.
 
 
 class Placeholder(dict):

@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..utils.files import write_bytes
 from ..utils.limits import require_size
 from .pickles import Placeholder, read_torch_file
@@ -34,16 +33,15 @@ __all__ = [
 
 State = dict[str, Tensor]
 
-_HUB_NAME = re.compile(r"timm/[\w.-]+")
 _CLASSIFIER = re.compile(r"roi_heads\.box_predictor\.(\d+\.)?cls_score\.(weight|bias)")
 _PER_CLASS = re.compile(
     r"roi_heads\.(box_predictor\.bbox_pred|mask_head\.predictor)\.(weight|bias)"
 )
-# Old checkpoints hold these, which now come from the config.
-_SETTINGS = re.compile(r"pixel_(mean|std)|.*anchor_generator\.cell_anchors.*")
+# Old checkpoints hold settings that now come from the config, and Caffe2's optimizer state.
+_NOT_WEIGHTS = re.compile(r"pixel_(mean|std)|.*anchor_generator\.cell_anchors.*|.*_momentum")
 _COUNTER = "num_batches_tracked"  # BatchNorm has it and FrozenBN does not. It changes no output.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
-_USUAL_PLACES = "model", "state_dict", "model_state_dict", "blobs"
+_MODEL_KEYS = "model", "state_dict", "model_state_dict", "blobs"
 _IMAGENET_HEAD = re.compile(r"(fc|fc1000|pred|linear|stem\.fc)\..*|.*num_batches_tracked")
 _TORCHVISION_NAMES = [
     (r"^(conv1|bn1)\.", r"stem.\1."),
@@ -66,17 +64,14 @@ def read_checkpoint(name: str) -> dict[str, Any]:
     path = _locate(name)
     try:
         require_size(path, "weights", _unpacked_size(path))
-        if path.suffix == ".safetensors":
-            content: Any = load_file(path)
-        else:
-            content = read_torch_file(path)
-        return {**content, "model": _detector(_tensors(content, name), name)}
+        content = load_file(path) if path.suffix == ".safetensors" else read_torch_file(path)
+        return {**content, "model": _select_detector(_find_tensors(content, name), name)}
     except InputError:
         raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise InputError(
             f"{name} is damaged, or is not a checkpoint of tensors and plain values "
-            f"({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})."
+            f"({type(error).__name__}: {first_line(error)[:120]})."
         ) from error
 
 
@@ -93,9 +88,9 @@ def write_tensors(path: Path, tensors: State) -> None:
     write_bytes(path, save({name: x.detach().cpu().contiguous() for name, x in tensors.items()}))
 
 
-def _tensors(content: dict[str, Any], name: str) -> State:
-    """The tensors of the usual place for a model, or else of every place, by dotted key."""
-    places = [content[key] for key in _USUAL_PLACES if isinstance(content.get(key), dict)]
+def _find_tensors(content: dict[str, Any], name: str) -> State:
+    """Return the tensors under the usual key for a model, or else all tensors, by dotted key."""
+    places = [content[key] for key in _MODEL_KEYS if isinstance(content.get(key), dict)]
     usual = next(filter(None, places), places[0] if places else content)
     if isinstance(usual, Placeholder) and not usual:
         raise InputError(
@@ -116,22 +111,18 @@ def _tensors(content: dict[str, Any], name: str) -> State:
     return found
 
 
-def _detector(state: State, name: str) -> State:
-    """The detector among the weights of whatever held it, which its classifier's name shows."""
-    homes = {key[: x.start()] for key in state if (x := _CLASSIFIER.search(key))} or {""}
-    home = min(homes, key=lambda x: (x not in ("", "model."), x))
-    if home not in ("", "model.") and len(homes) > 1:
+def _select_detector(state: State, name: str) -> State:
+    """Remove the prefix that a wrapper gave a detector's weights, and drop other tensors."""
+    prefixes = {key[: x.start()] for key in state if (x := _CLASSIFIER.search(key))} or {""}
+    prefix = min(prefixes, key=lambda x: (x not in ("", "model."), x))
+    if prefix not in ("", "model.") and len(prefixes) > 1:
         raise InputError(
-            f"{name} holds several detectors, under {' and '.join(sorted(homes))} "
+            f"{name} holds several detectors, under {' and '.join(sorted(prefixes))} "
             "Save the state_dict() of the one to use."
         )
-    others = tuple(homes - {home})
-    own = {k.removeprefix(home): v for k, v in state.items() if k.startswith(home)}
-    return {
-        key: value
-        for key, value in own.items()
-        if not (_SETTINGS.fullmatch(key) or key.endswith("_momentum") or key.startswith(others))
-    }
+    others = tuple(prefixes - {prefix})
+    own = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+    return {k: x for k, x in own.items() if not (_NOT_WEIGHTS.fullmatch(k) or k.startswith(others))}
 
 
 def _unpacked_size(path: Path) -> int:
@@ -142,9 +133,13 @@ def _unpacked_size(path: Path) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
+def _is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"timm/[\w.-]+", name)) and not Path(name).exists()
+
+
 def _locate(name: str) -> Path:
     try:
-        if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+        if _is_hub_name(name):
             return _download(name)
         path = Path(PathManager.get_local_path(name)).expanduser()
     except Exception as error:  # Each download library has errors of its own.
@@ -162,20 +157,26 @@ def _download(name: str) -> Path:
 
 
 def count_classes(state: State) -> int | None:
-    """The number of classes of a detector's weights; None for those of a backbone."""
-    return next(
-        (len(value) - 1 for key, value in state.items() if _CLASSIFIER.fullmatch(key)), None
-    )
+    """Return the number of classes in a detector's weights, or None for those of a backbone."""
+    return next((len(x) - 1 for key, x in state.items() if _CLASSIFIER.fullmatch(key)), None)
 
 
 def classes_in(name: str) -> int | None:
-    """`count_classes` of some weights, with no download for a name that means ImageNet's."""
-    is_imagenet = _HUB_NAME.fullmatch(name) and not Path(name).exists()
-    return None if is_imagenet or not name else count_classes(read_checkpoint(name)["model"])
+    """Return `count_classes` of a weights file. A "timm/..." name gives None with no download."""
+    return None if _is_hub_name(name) or not name else count_classes(read_checkpoint(name)["model"])
 
 
 def grow_head(old: State, fresh: State) -> State:
-    """`old` with the further classes of `fresh`: old rows stay, and background moves to the end."""
+    """Add rows for new classes to a detector's per-class layers.
+
+    Args:
+        old: the trained detector's weights.
+        fresh: the weights of a newly built model that has the old and the new classes.
+
+    Returns:
+        `old` with the new classes' rows of `fresh`. Old rows keep their place, and the classifier's
+        background row moves to the end.
+    """
     grown, known, total = dict(old), count_classes(old) or 0, count_classes(fresh) or 0
     for key, rows in old.items():
         wanted = fresh.get(key, rows).cpu()
@@ -188,7 +189,13 @@ def grow_head(old: State, fresh: State) -> State:
 
 
 def load_strictly(model: nn.Module, state: State, name: str) -> None:
-    """Load a whole detector. `name` is for the message if it does not fit."""
+    """Load a whole detector, or raise an `InputError` that says what does not fit.
+
+    Args:
+        model: the detector to load into.
+        state: its weights.
+        name: where they are from, for the error.
+    """
     wanted = model.state_dict()
     state = {key: x for key, x in state.items() if key in wanted or not key.endswith(_COUNTER)}
     state = {key: x for key, x in wanted.items() if key.endswith(_COUNTER)} | state
@@ -197,7 +204,14 @@ def load_strictly(model: nn.Module, state: State, name: str) -> None:
 
 
 def load_backbone(model: nn.Module, state: State, name: str, cfg: CfgNode) -> None:
-    """Load ImageNet weights, named as by torchvision, timm, Detectron2 or Caffe2."""
+    """Load ImageNet weights, named as by torchvision, timm, Detectron2 or Caffe2.
+
+    Args:
+        model: a detector. Its backbone is loaded, and so is the res5 of a C4 head.
+        state: the weights.
+        name: where they are from, for errors.
+        cfg: the model's config, whose input settings must suit the weights.
+    """
     if "conv1_w" in state:
         state = dict(zip(convert_basic_c2_names(list(state)), state.values(), strict=True))
     elif "layer1.0.conv1.weight" in state:
@@ -241,7 +255,7 @@ def _require_fit(wanted: State, found: State, name: str) -> None:
         "lacks": [key for key in wanted if key not in found],
         "has no place in the model for": [key for key in found if key not in wanted],
         "has the wrong shape for": [
-            f"{key} ({_shape(found[key].shape)}, not {_shape(value.shape)})"
+            f"{key} ({_shape(found[key])}, not {_shape(value)})"
             for key, value in wanted.items()
             if key in found and found[key].shape != value.shape
         ],
@@ -257,5 +271,5 @@ def _require_fit(wanted: State, found: State, name: str) -> None:
         )
 
 
-def _shape(sizes: Iterable[int]) -> str:
-    return "x".join(map(str, sizes))
+def _shape(tensor: Tensor) -> str:
+    return "x".join(map(str, tensor.shape))

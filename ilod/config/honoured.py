@@ -21,14 +21,9 @@ _DETECTING = [
     *("DATALOADER.NUM_WORKERS", "DATASETS.*PROPOSAL*_TEST", "ILOD.PROPOSALS.*", "ILOD.PRECISION"),
     *("ILOD.FAST_KERNELS", "ILOD.CUDA_GRAPHS", "ILOD.TEST_BATCH"),
 ]
-_SAMPLING = [
-    "MODEL.*.BATCH_SIZE_PER_IMAGE",
-    "MODEL.*.POSITIVE_FRACTION",
-    "MODEL.*.IOU_[TL]*",
-    "MODEL.RPN.BOUNDARY_THRESH",
-]
+_SAMPLING = ["*.BATCH_SIZE_PER_IMAGE", "*.POSITIVE_FRACTION", "*.IOU_[TL]*", "*.BOUNDARY_THRESH"]
 _LEARNING = ["MODEL.*_TRAIN", "MODEL.*LOSS*", "MODEL.*SMOOTH_L1*", "MODEL.BACKBONE.FREEZE_AT"]
-# What the commands that train nothing do use.
+# The keys that each command uses, for the commands that do not train.
 _USED = {
     "export": _EXPORTING,
     "predict": _DETECTING,
@@ -61,6 +56,7 @@ def require_honoured(command: str, keys: Iterable[str], cfg: CfgNode) -> None:
 
 
 def _ignored(command: str, key: str, cfg: CfgNode) -> Iterator[tuple[list[str], str]]:
+    """Yield the patterns of the keys that a command would ignore, each with the reason."""
     yield ["TEST.AUG.*"], "ilod does no test-time augmentation"
     yield ["SOLVER.AMP.*"], "set ILOD.PRECISION instead"
     if command not in ("run", "train"):
@@ -89,7 +85,5 @@ def _ignored(command: str, key: str, cfg: CfgNode) -> Iterator[tuple[list[str], 
         protocol = ["ILOD.PROTOCOL.*", "ILOD.INCREMENT.*", "ILOD.STEP", "ILOD.BASE_DIR"]
         yield protocol, "only `ilod run` has a protocol"
     if command == "train":
-        yield (
-            ["ILOD.METHOD", "ILOD.DISTILL.*", "ILOD.COMPLETION.*", "ILOD.MMA.*"],
-            "a first detector has no teacher",
-        )
+        keys = ["ILOD.METHOD", "ILOD.DISTILL.*", "ILOD.COMPLETION.*", "ILOD.MMA.*"]
+        yield keys, "a first detector has no teacher"

@@ -9,7 +9,7 @@ __all__ = ["changed", "differences", "flatten", "lookup", "matches"]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves by dotted key, as JSON would give them back: tuples become lists."""
+    """Return a tree's leaves by dotted key, as JSON would give them back: tuples become lists."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -20,6 +20,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def lookup(tree: Mapping[str, Any], key: str, default: Any = None) -> Any:
+    """Return the value of a dotted key, such as "SOLVER.BASE_LR", or `default` if it is absent."""
     *parents, leaf = key.split(".")
     for parent in parents:
         tree = tree.get(parent, {})
@@ -32,7 +33,7 @@ def matches(key: str, patterns: Iterable[str]) -> bool:
 
 
 def changed(cfg: Any, values: Mapping[str, Any]) -> Any:
-    """A copy of a config with other values for some keys."""
+    """Return a copy of a config in which some dotted keys have other values."""
     cfg = cfg.clone()
     for key, value in values.items():
         parent, _, leaf = key.rpartition(".")
@@ -41,7 +42,7 @@ def changed(cfg: Any, values: Mapping[str, Any]) -> Any:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A line for each key that both flat dicts have, with different values."""
+    """Return a sentence for each key that two flat dicts both have, with different values."""
     return [
         f"{key} was {before[key]}, and is now {value}"
         for key, value in now.items()

@@ -4,7 +4,7 @@ import ast
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,14 @@ __all__ = [
     "default_config",
     "import_user_code",
     "load_config",
+    "make_iterations_exact",
     "merge",
     "override",
 ]
 
 
 def default_config() -> CfgNode:
+    """Return Detectron2's and ilod's defaults, with seed 0 and the best device at hand."""
     cfg = get_cfg()
     add_ilod_keys(cfg)
     cfg.SEED = 0
@@ -37,11 +39,22 @@ def default_config() -> CfgNode:
 
 
 def load_config(file: str | Path, pairs: Sequence[Any] = ()) -> CfgNode:
-    """Read a config file, or the shipped one of that name, such as "configs/voc/15+5.yaml"."""
+    """Read the config of a run.
+
+    Args:
+        file: a YAML file, or the name of a shipped one, such as "configs/voc/15+5.yaml".
+        pairs: keys and values in turn, as on a command line, which override the file.
+
+    Returns:
+        The config. The code that its ILOD.IMPORTS names has been imported.
+
+    Raises:
+        InputError: for an unknown key, a value of the wrong type, or a pair that has no effect.
+    """
     path = Path(file)
     if not path.is_file() and (SHIPPED.parent / path).is_file():
         path = SHIPPED.parent / path
-    tree, given = read_yaml(path), _as_dict(pairs)
+    tree, given = read_yaml(path), set(_as_dict(pairs))
     import_user_code(["ILOD.IMPORTS", lookup(tree, "ILOD.IMPORTS", []), *pairs])
 
     cfg = default_config()
@@ -49,13 +62,12 @@ def load_config(file: str | Path, pairs: Sequence[Any] = ()) -> CfgNode:
     cfg.OUTPUT_DIR = f"output/{name}/seed{{seed}}/{{method}}"
     merge(cfg, flatten(tree), str(path))
     override(cfg, pairs, "run")
-
-    _follow_command_line(cfg, set(given))
+    _extend_to_increments(cfg, given)
     return cfg
 
 
-def _follow_command_line(cfg: CfgNode, given: set[str]) -> None:
-    """There, SOLVER keys mean the steps that are about to run, and iterations are meant exactly."""
+def _extend_to_increments(cfg: CfgNode, given: set[str]) -> None:
+    """Apply the SOLVER keys of the command line to the later steps that are about to run."""
     increment = cfg.ILOD.INCREMENT
     for key in "BASE_LR", "MAX_ITER":
         if f"SOLVER.{key}" in given and f"ILOD.INCREMENT.{key}" not in given:
@@ -64,6 +76,16 @@ def _follow_command_line(cfg: CfgNode, given: set[str]) -> None:
                 given = given | {f"ILOD.INCREMENT.{key}"}
             elif key == "MAX_ITER":
                 increment[key] = min(increment[key], cfg.SOLVER[key])
+    make_iterations_exact(cfg, given)
+
+
+def make_iterations_exact(cfg: CfgNode, given: Collection[str]) -> None:
+    """Turn off the schedule by epochs wherever the user has set MAX_ITER but not EPOCHS.
+
+    Args:
+        cfg: the config to change.
+        given: the keys that were set on the command line.
+    """
     for solver, section in ("SOLVER", "SOLVER"), ("ILOD.INCREMENT", "INCREMENT"):
         if f"{solver}.MAX_ITER" in given and f"ILOD.{section}.EPOCHS" not in given:
             cfg.ILOD[section].EPOCHS = 0.0
@@ -91,7 +113,13 @@ def _as_dict(pairs: Sequence[Any]) -> dict[str, Any]:
 
 
 def merge(cfg: CfgNode, values: dict[str, Any], source: str) -> None:
-    """As yacs does, but 1 will do for 1.0, and a mistake is an InputError that names the key."""
+    """Set keys as yacs does, but accept 1 for 1.0, and raise an `InputError` for a mistake.
+
+    Args:
+        cfg: the config to change.
+        values: by dotted key. Text is parsed, unless the key takes a string.
+        source: where the values are from, for the error.
+    """
     defaults = flatten(cfg)
     for key, written in values.items():
         if key not in defaults:
@@ -99,17 +127,18 @@ def merge(cfg: CfgNode, values: dict[str, Any], source: str) -> None:
             raise InputError(f"{source}: there is no config key {key}.{hint}")
         parent, _, leaf = key.rpartition(".")
         default = lookup(cfg, key)
-        value = _literal(written, default)
-        if isinstance(default, float | tuple | list) and isinstance(value, int | tuple | list):
-            compatible = isinstance(default, float) == isinstance(value, int)
-            value = type(default)(value) if compatible else value  # type: ignore[arg-type]
+        value = _parse_value(written, default)
+        if isinstance(default, float) and isinstance(value, int):
+            value = float(value)
+        elif isinstance(default, tuple | list) and isinstance(value, tuple | list):
+            value = type(default)(value)
         if default is not None and value is not None and type(value) is not type(default):
             raise InputError(f"{source}: {key} is {written!r}, but takes values like {default!r}.")
         (lookup(cfg, parent) if parent else cfg)[leaf] = value
 
 
-def _literal(value: Any, default: Any) -> Any:
-    """The value that text stands for. For a list, `a,b`, `[a, b]` and `("a", "b")` are alike."""
+def _parse_value(value: Any, default: Any) -> Any:
+    """Parse the text of a value. For a list, `a,b`, `[a, b]` and `("a", "b")` are alike."""
     if not isinstance(value, str) or isinstance(default, str):
         return value
     try:
@@ -123,8 +152,8 @@ def _literal(value: Any, default: Any) -> Any:
 
 
 def import_user_code(pairs: Sequence[Any]) -> None:
-    """Import what ILOD.IMPORTS names among KEY VALUE pairs. It may add keys, so it is first."""
-    for source in _literal(_as_dict(pairs).get("ILOD.IMPORTS", []), []):
+    """Import what ILOD.IMPORTS names among KEY VALUE pairs. Call it first, as it may add keys."""
+    for source in _parse_value(_as_dict(pairs).get("ILOD.IMPORTS", []), []):
         _import(source)
 
 

@@ -18,7 +18,8 @@ __all__ = ["read_model_config"]
 
 logger = logging.getLogger(__name__)
 
-# Keys of Detectron2's main that 0.6 lacks. A value is the only one that we honour; None, any.
+# Keys of Detectron2's main that 0.6 lacks, each with the one value that ilod supports, or with None
+# if any value will do.
 _NEWER_KEYS = {
     "FLOAT32_PRECISION": None,
     "MODEL.ROI_BOX_HEAD.FED_LOSS_FREQ_WEIGHT_POWER": None,
@@ -27,8 +28,8 @@ _NEWER_KEYS = {
     "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": False,
 }
 _TRAINING_SECTIONS = "SOLVER.", "DATALOADER.", "ILOD."
-# What these hold has no bearing on a model's detections, and a training of ours replaces it.
-_REPLACED = re.compile(
+# These keys do not affect a model's detections, and ilod sets its own values when it trains.
+_NOT_FOR_INFERENCE = re.compile(
     r"(SOLVER|DATALOADER|GLOBAL|INPUT\.CROP|TEST\.(AUG|PRECISE_BN))\..*|DATASETS\.(TRAIN|TEST)"
     r"|INPUT\.M.._SIZE_TRAIN.*|TEST\.(EVAL_PERIOD|EXPECTED_RESULTS)|OUTPUT_DIR|VIS_PERIOD"
     r"|CUDNN_BENCHMARK|MODEL\.(WEIGHTS|DEVICE|ROI_HEADS\.NUM_CLASSES)"
@@ -45,25 +46,31 @@ def read_model_config(path: Path) -> CfgNode:
     Raises:
         InputError: for a setting that would change the detections and cannot be honoured.
     """
-    cfg, values = default_config(), flatten(read_yaml(path))
+    cfg, written = default_config(), flatten(read_yaml(path))
     cfg.MODEL.DEVICE = "cuda"  # Detectron2's default, for a file that names none.
-    known, foreign = flatten(cfg), {}
-    for key, value in list(values.items()):
-        if (name := key.removesuffix(f".{PYTHON_OBJECT}")) in known and key[:5] != "ILOD.":
-            values[name] = _like(known[name], values.pop(key)) if name == key else {values.pop(key)}
-        elif (honoured := _NEWER_KEYS.get(key)) not in (None, values.pop(key)):
+    known, values, foreign = flatten(cfg), {}, {}
+    for key, value in written.items():
+        name = key.removesuffix(f".{PYTHON_OBJECT}")
+        if name in known and not name.startswith("ILOD."):
+            # No key takes a set, so `merge` refuses a Python object, and names its tag.
+            values[name] = _coerce(value, known[name]) if name == key else {value}
+        elif (honoured := _NEWER_KEYS.get(key)) not in (None, value):
             raise InputError(f"{path}: ilod cannot honour {key}, which is not {honoured}.")
         elif key not in _NEWER_KEYS and not key.startswith(_TRAINING_SECTIONS):
             foreign[name] = value
-    for key in filter(_REPLACED.fullmatch, list(values)):
+    for key in filter(_NOT_FOR_INFERENCE.fullmatch, list(values)):
         try:
             merge(cfg, {key: values.pop(key)}, str(path))
         except InputError as error:
             logger.warning("%s It is left out, since it does not affect detections.", error)
     merge(cfg, values, str(path))
     require_supported(cfg)
-    _require_three_channels(cfg, path)
-    if _has_users_parts(cfg, path):  # Their code may read keys of its own.
+    if (channels := len(cfg.MODEL.PIXEL_MEAN)) != 3:
+        raise InputError(
+            f"{path}: MODEL.PIXEL_MEAN has {channels} values, so the model takes images of "
+            f"{channels} channels. ilod reads every image as 3."
+        )
+    if _has_custom_modules(cfg, path):  # Their code may read keys of its own.
         cfg.set_new_allowed(True)
         for key, value in foreign.items():
             for part in reversed(key.split(".")):
@@ -76,8 +83,8 @@ def read_model_config(path: Path) -> CfgNode:
     return cfg
 
 
-def _like(default: Any, value: Any) -> Any:
-    """Assigning to a config checks no type, so 800, 800.0 and (800,) all occur for one meaning."""
+def _coerce(value: Any, default: Any) -> Any:
+    """Give a value its default's type. Configs saved from code have 800, 800.0 or (800,) alike."""
     if isinstance(default, list):
         return [value] if isinstance(value, int | float) else value
     if isinstance(value, list) and len(value) == 1:
@@ -87,16 +94,8 @@ def _like(default: Any, value: Any) -> Any:
     return value
 
 
-def _require_three_channels(cfg: CfgNode, path: Path) -> None:
-    if (channels := len(cfg.MODEL.PIXEL_MEAN)) != 3:
-        raise InputError(
-            f"{path}: MODEL.PIXEL_MEAN has {channels} values, so the model takes images of "
-            f"{channels} channels. ilod reads every image as 3."
-        )
-
-
-def _has_users_parts(cfg: CfgNode, path: Path) -> bool:
-    """Whether the model has a part from outside Detectron2. One that is unknown is refused."""
+def _has_custom_modules(cfg: CfgNode, path: Path) -> bool:
+    """Return whether the model has a module from other code. An unregistered one is refused."""
     packages = set()
     for key, registry in registries_in_use(cfg).items():
         if (name := lookup(cfg, key)) not in registry:

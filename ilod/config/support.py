@@ -26,6 +26,7 @@ _CHOICES = {
 
 
 def require_two_stage(architecture: str, where: str = "") -> None:
+    """Refuse any meta-architecture but a generalized R-CNN. `where` begins the message."""
     if architecture not in ("GeneralizedRCNN", "IncrementalRCNN"):
         raise InputError(
             f"{where}MODEL.META_ARCHITECTURE is {architecture}, which ilod cannot teach. Its "
@@ -35,6 +36,7 @@ def require_two_stage(architecture: str, where: str = "") -> None:
 
 
 def require_supported(cfg: CfgNode) -> None:
+    """Raise an `InputError` that names the first setting that the batched step cannot honour."""
     require_two_stage(cfg.MODEL.META_ARCHITECTURE)
     for key, choices in _CHOICES.items():
         if (value := lookup(cfg, key, choices[0])) not in choices:

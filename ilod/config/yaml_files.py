@@ -1,8 +1,6 @@
-"""Parsing a Detectron2 config file that a stranger may have written."""
+"""Parsing a Detectron2 config file that may not be trusted."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +45,7 @@ _Loader.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if node.v
 class _PlainYaml(CfgNode):
     @classmethod
     def _open_cfg(cls, filename: str) -> io.BytesIO:
-        if _SHIPPED_PREFIX in filename:  # By now it follows the folder of the file that names it.
+        if _SHIPPED_PREFIX in filename:  # fvcore has put the naming file's folder before it.
             filename = str(SHIPPED / filename.partition(_SHIPPED_PREFIX)[2])
         require_modest_yaml(text := read_bytes(filename, "settings"), filename)
         tree = yaml.load(text, _Loader)
@@ -60,17 +58,11 @@ class _PlainYaml(CfgNode):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A config file's tree, with its _BASE_ files. Unlike Detectron2's reader it runs no code."""
+    """Return a config file's tree, merged with its _BASE_ files. It never runs code."""
     if path.suffix == ".py":
         raise InputError(f"{path} {_LAZY}")
-    with _reading(path):
-        return _PlainYaml.load_yaml_with_base(str(path), allow_unsafe=False)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
     try:
-        yield
+        return _PlainYaml.load_yaml_with_base(str(path), allow_unsafe=False)
     except InputError:
         raise
     except RecursionError as error:

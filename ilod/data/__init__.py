@@ -1,4 +1,4 @@
-"""Data sets as people have them, read into Detectron2's standard dicts.
+"""Datasets as labelling tools save them, read into Detectron2's standard dicts.
 
 Importing this package loads neither PyTorch nor Detectron2.
 """

@@ -1,9 +1,10 @@
-"""A protocol's splits in Detectron2's DatasetCatalog. Registering reads no data."""
+"""Registering a protocol's splits in Detectron2's DatasetCatalog. Registering reads no data."""
 
 import hashlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from detectron2.data.datasets.pascal_voc import CLASS_NAMES as VOC_CLASSES
 from detectron2.structures import BoxMode
 
 from ..errors import InputError
+from ..utils.bulk import gc_paused
 from ..utils.class_names import class_key
 from .protocol import Protocol, ProtocolStep, relabel, training_records
 from .readers.dataset import Dataset, Record
@@ -22,8 +24,8 @@ from .readers.load import load_dataset
 
 __all__ = [
     "Source",
+    "including_masks",
     "put",
-    "read_split",
     "register",
     "register_builtin_splits",
     "register_split",
@@ -31,18 +33,12 @@ __all__ = [
     "with_old_classes",
 ]
 
-# "train" has the step's new classes, "joint" all its classes, and "test" every picture too.
+# "train" labels a step's new classes, and "joint" all of its classes. Both keep only the images
+# that have such objects. "test" labels all of the step's classes, and keeps every image.
 Role = Literal["train", "joint", "test"]
 
-VOC_INCREMENTS = [
-    (19, 1),
-    (15, 5),
-    (10, 10),
-    (15, 1, 1, 1, 1, 1),
-    (10, 2, 2, 2, 2, 2),
-    (5, 5, 5, 5),
-]
-COCO_INCREMENTS = [(75, 5), (70, 10), (40, 40), (75, 1, 1, 1, 1, 1)]
+VOC_INCREMENTS = [(19, 1), (15, 5), (10, 10), (15, *[1] * 5), (10, *[2] * 5), (5, 5, 5, 5)]
+COCO_INCREMENTS = [(75, 5), (70, 10), (40, 40), (75, *[1] * 5)]
 COCO_CLASSES = tuple(entry["name"] for entry in COCO_CATEGORIES if entry["isthing"])
 _BUILT_IN = {
     "voc_2007": ("VOC2007", VOC_CLASSES),
@@ -50,7 +46,7 @@ _BUILT_IN = {
     "coco_2014": ("coco", COCO_CLASSES),
     "coco_2017": ("coco", COCO_CLASSES),
 }
-# Each data set's protocols, training splits, test splits and AP rule.
+# Each dataset's protocols, training splits, test splits and AP rule.
 _REGISTERED = {
     "voc_2007": (VOC_INCREMENTS, ("train", "trainval"), ("test", "val"), "voc"),
     "coco_2014": (COCO_INCREMENTS, ("train2014+valminusminival2014",), ("minival2014",), "coco"),
@@ -60,57 +56,89 @@ _REGISTERED = {
 
 @dataclass(frozen=True)
 class Source:
-    """A data set on disk."""
+    """A dataset on disk, from which a protocol takes its splits.
+
+    Attributes:
+        name: the start of the names under which its splits are registered.
+        path: as `load_dataset` takes it.
+        known_classes: its classes in the order of their ids, if they are known without reading it.
+        masks: whether segmentations are read too.
+    """
 
     name: str
     path: Path
-    known_classes: tuple[str, ...] = ()  # In the data's own order, if known without reading it.
+    known_classes: tuple[str, ...] = ()
+    masks: bool = True
 
     @classmethod
-    def find(cls, dataset: str) -> "Source":
-        """A built-in name, a path under DETECTRON2_DATASETS, or any other path."""
+    def find(cls, dataset: str, masks: bool = True) -> "Source":
+        """Return the source of a built-in name, a path under DETECTRON2_DATASETS, or any path."""
         root = Path(os.getenv("DETECTRON2_DATASETS", "datasets")).expanduser().absolute()
         if dataset in _BUILT_IN:
             folder, classes = _BUILT_IN[dataset]
-            return cls(dataset, root / folder, classes)
+            return cls(dataset, root / folder, classes, masks)
         path = Path(dataset).expanduser()
         path = root / path if (root / path).exists() or not path.exists() else path.absolute()
-        return cls(re.sub(r"\W+", "_", path.resolve().name).lower(), path)
+        return cls(re.sub(r"\W+", "_", path.resolve().name).lower(), path, masks=masks)
 
     def classes(self, split: str, order: str = "alphabetical") -> tuple[str, ...]:
-        """Those that have boxes in `split`, in "alphabetical" or the data's own "id" order."""
+        """Return the classes that have boxes in `split`, in "alphabetical" or "id" order."""
         names = self.known_classes
         if not names:
-            dataset = read_split(self.path, split)
+            dataset = self.read(split)
             used = {box["category_id"] for x in dataset.records for box in x["annotations"]}
             names = tuple(dataset.class_names[index] for index in sorted(used))
         return names if order == "id" else tuple(sorted(names, key=str.casefold))
 
+    @lru_cache(maxsize=4)  # noqa: B019 (Equal sources are meant to share their splits.)
+    def read(self, split: str) -> Dataset:
+        """Read a split, or "a+b" for two together. The result is cached, so do not change it."""
+        if not self.path.exists():
+            raise InputError(
+                f"{self.path}: there is no dataset here. Set DETECTRON2_DATASETS to the folder "
+                f"that holds {self.path.name}; datasets/README.md says how to get the data."
+            )
+        if "+" not in split:
+            return load_dataset(self.path, split, require_images=False, masks=self.masks)
+        parts = list(map(self.read, split.split("+")))
+        names = list({class_key(name): name for x in parts for name in x.class_names}.values())
+        records = [record for part in parts for record in relabel(part, names)]
+        problems = [problem for part in parts for problem in part.problems]
+        return replace(parts[0], class_names=names, records=records, problems=problems, split=split)
 
-@lru_cache(maxsize=4)
-def read_split(path: Path, split: str) -> Dataset:
-    """A protocol's steps all filter the same few splits, so each is parsed once.
 
-    "a+b" stands for the pictures of two splits together.
-    """
-    if not path.exists():
-        raise InputError(
-            f"{path}: there is no data set here. Set DETECTRON2_DATASETS to the folder that holds "
-            f"{path.name}; datasets/README.md says how to get the data."
-        )
-    if "+" in split:
-        return _joined([read_split(path, part) for part in split.split("+")], split)
-    return load_dataset(path, split, require_images=False)
+@dataclass(frozen=True)
+class _StepLoader:
+    """The function in DatasetCatalog for one step's view of a split. Each call makes new dicts."""
+
+    source: Source
+    split: str
+    step: ProtocolStep
+    role: Role
+
+    @gc_paused()
+    def __call__(self) -> list[Record]:
+        dataset, classes = self.source.read(self.split), self.step.classes
+        if self.role == "test":
+            return _standardize(relabel(dataset, classes))
+        labelled = classes if self.role == "joint" else self.step.new_classes
+        return _standardize(training_records(dataset, classes, labelled))
 
 
-def _joined(parts: list[Dataset], split: str) -> Dataset:
-    names = list({class_key(name): name for part in parts for name in part.class_names}.values())
-    records = [record for part in parts for record in relabel(part, names)]
-    problems = [problem for part in parts for problem in part.problems]
-    return replace(parts[0], class_names=names, records=records, problems=problems, split=split)
+@contextmanager
+def including_masks(names: Sequence[str]) -> Iterator[None]:
+    """Make some registered protocol splits include their segmentations within a `with` block."""
+    loaders = {x: DatasetCatalog[x] for x in names if isinstance(DatasetCatalog[x], _StepLoader)}
+    for name, loader in loaders.items():
+        DatasetCatalog[name] = replace(loader, source=replace(loader.source, masks=True))
+    try:
+        yield
+    finally:
+        DatasetCatalog.update(loaders)
 
 
 def register_builtin_splits() -> None:
+    """Register the splits of every step of the shipped VOC and COCO protocols."""
     for dataset, (protocols, training, testing, ap_rule) in _REGISTERED.items():
         source = Source.find(dataset)
         splits: list[tuple[str, Role]] = [(name, "test") for name in testing]
@@ -130,7 +158,19 @@ def register_split(
     role: Role,
     ap_rule: str = "voc",
 ) -> str:
-    """Register one step's view of a split, and return its name."""
+    """Register one step's view of a split.
+
+    Args:
+        source: the dataset.
+        protocol: the protocol that `step` belongs to.
+        step: decides the classes.
+        split: the split's name in the dataset.
+        role: "train", "joint" or "test"; see `Role`.
+        ap_rule: "voc" or "coco", for the evaluator.
+
+    Returns:
+        The registered name, such as "voc_2007_trainval_15+5_step1".
+    """
     tag = protocol.name
     if source.known_classes and protocol.classes != source.classes(split):
         order = hashlib.sha256(repr(protocol.classes).encode()).hexdigest()[:6]
@@ -139,40 +179,59 @@ def register_split(
         tag += f"-{ap_rule}"
     usual = "train" if split.startswith("train") else "test"
     name = f"{source.name}_{split}_{tag}_step{step.index}" + ("" if role == usual else f"_{role}")
-    metadata: dict[str, Any] = {"num_base_classes": protocol.increments[0], "ap_rule": ap_rule}
+    metadata: dict[str, Any] = {"split": split, "source": str(source.path), "ap_rule": ap_rule}
+    metadata |= {"thing_classes": list(step.classes), "num_base_classes": protocol.increments[0]}
     if (source.path / "ImageSets").is_dir() or source.name.startswith("voc_"):
         year = 2012 if source.name == "voc_2012" else 2007  # For Detectron2's VOC evaluator.
         metadata |= {"dirname": str(source.path), "year": year, "evaluator_type": "pascal_voc"}
     elif ap_rule == "coco":
         metadata["evaluator_type"] = "coco"
-    load = partial(_load, source.path, split, step, role)
-    register(name, load, step.classes, split=split, source=str(source.path), **metadata)
+    put(name, _StepLoader(source, split, step, role), metadata)
     return name
 
 
 def register(
     name: str, load: Callable[[], list[Record]], classes: Sequence[str], **metadata: Any
 ) -> None:
-    """Register records as the readers give them."""
-    put(name, partial(_standard, load), metadata | {"thing_classes": list(classes)})
+    """Register records that are in the readers' form. The catalog gives out copies of them.
+
+    Args:
+        name: replaces any dataset that is registered under it.
+        load: returns the records.
+        classes: the dataset's `thing_classes`.
+        **metadata: further entries for MetadataCatalog.
+    """
+
+    def load_copies() -> list[Record]:
+        return _standardize(
+            [x | {"annotations": list(map(dict, x["annotations"]))} for x in load()]
+        )
+
+    put(name, load_copies, metadata | {"thing_classes": list(classes)})
 
 
 def registered_classes(dataset: str) -> list[str]:
-    """Its `thing_classes`. Some loaders, COCO's among them, set those only once they have run."""
+    """Return a dataset's `thing_classes`, after running its loader if that is what sets them."""
     if dataset in DatasetCatalog and not MetadataCatalog.get(dataset).get("thing_classes"):
         DatasetCatalog.get(dataset)
     if dataset not in DatasetCatalog or not MetadataCatalog.get(dataset).get("thing_classes"):
         raise InputError(
-            f"No data set {dataset!r} with `thing_classes` is registered. "
+            f"No dataset {dataset!r} with `thing_classes` is registered. "
             "ILOD.IMPORTS can name a file that registers it."
         )
     return list(MetadataCatalog.get(dataset).thing_classes)
 
 
 def with_old_classes(dataset: str, old_classes: Sequence[str]) -> str:
-    """Register a view of a registered data set that suits a model of `old_classes`, and name it.
+    """Register a view of a dataset whose classes begin with those of a trained model.
 
-    Its classes are those, and then the data's others. They are matched by name.
+    Args:
+        dataset: the name of a registered dataset.
+        old_classes: the model's classes, in its order. The dataset's classes are matched to them by
+            name, and its other classes follow.
+
+    Returns:
+        The name of the new dataset.
     """
     own = Dataset(registered_classes(dataset), DatasetCatalog.get(dataset), [], "", Path(), None)
     metadata = MetadataCatalog.get(dataset).as_dict()
@@ -180,16 +239,13 @@ def with_old_classes(dataset: str, old_classes: Sequence[str]) -> str:
     classes = [*old_classes, *(x for x in own.class_names if class_key(x) not in old)]
     kept = {key: value for key, value in metadata.items() if key.startswith("keypoint_")}
     name = f"{dataset}_after_{len(old_classes)}"
-    put(
-        name,
-        partial(relabel, own, classes),
-        kept | {"thing_classes": classes, "num_base_classes": len(old_classes)},
-    )
+    kept |= {"thing_classes": classes, "num_base_classes": len(old_classes)}
+    put(name, partial(relabel, own, classes), kept)
     return name
 
 
 def put(name: str, load: Callable[[], list[Record]], metadata: dict[str, Any]) -> None:
-    """Register a data set, in place of any earlier one of that name."""
+    """Register a loader and its metadata, in place of any earlier dataset of that name."""
     DatasetCatalog.pop(name, None)
     DatasetCatalog.register(name, load)
     earlier = MetadataCatalog.get(name).as_dict()
@@ -198,28 +254,12 @@ def put(name: str, load: Callable[[], list[Record]], metadata: dict[str, Any]) -
     MetadataCatalog.get(name).set(**metadata)
 
 
-def _standard(load: Callable[[], list[Record]]) -> list[Record]:
-    """Detectron2 knows no difficult objects, but it ignores crowds just as they should be."""
-    return [
-        record
-        | {
-            "annotations": [
-                box
-                | {
-                    "bbox": list(box["bbox"]),
-                    "bbox_mode": BoxMode.XYXY_ABS,
-                    "iscrowd": box["iscrowd"] or box["difficult"],
-                }
-                for box in record["annotations"]
-            ]
-        }
-        for record in load()
-    ]
-
-
-def _load(path: Path, split: str, step: ProtocolStep, role: Role) -> list[Record]:
-    dataset = read_split(path, split)
-    if role == "test":
-        return relabel(dataset, step.classes)
-    labelled = step.classes if role == "joint" else step.new_classes
-    return training_records(dataset, step.classes, labelled)
+def _standardize(records: list[Record]) -> list[Record]:
+    """Bring copies of the readers' dicts into the form that Detectron2 expects, in place."""
+    mode = BoxMode.XYXY_ABS
+    for record in records:
+        for box in record["annotations"]:
+            box["bbox"], box["bbox_mode"] = list(box["bbox"]), mode
+            # Detectron2 has no flag for difficult objects, but ignores crowds in the same way.
+            box["iscrowd"] = box["iscrowd"] or box["difficult"]
+    return records

@@ -1,4 +1,4 @@
-"""Holding out a validation share from data that came without one."""
+"""Making a validation split for a dataset that has none."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from .identity import duplicate_groups, source_image
 from .protocol import is_ordinary
 from .readers.dataset import Record
 
-__all__ = ["hold_out", "source_image"]
+__all__ = ["hold_out"]
 
 _BACKGROUND = -1
 _ATTEMPTS = 20
@@ -50,24 +50,35 @@ def hold_out(
         classes[group].update(x["category_id"] for x in record["annotations"] if is_ordinary(x))
         if record["file_name"] in kept:
             pinned.add(group)
-    draw = partial(_Draw, classes, Counter(groups), pinned, share)
+    draw = partial(_Selection, classes, Counter(groups), pinned, share)
 
     # Putting every class on both sides is set splitting, which has no fast exact method.
     best = draw(f"{seed}")
     for attempt in range(1, _ATTEMPTS):
-        if best.unserved:
-            best = min(best, draw(f"{seed}/{attempt}"), key=lambda one: one.unserved)
+        if best.num_missed:
+            best = min(best, draw(f"{seed}/{attempt}"), key=lambda x: x.num_missed)
     best.fill()
 
-    train: list[Record] = []
-    val: list[Record] = []
-    for group, record in zip(groups, records, strict=True):
-        (val if group in best.val else train).append(record)
-    return train, val
+    train = [x for group, x in zip(groups, records, strict=True) if group not in best.val]
+    return train, [x for group, x in zip(groups, records, strict=True) if group in best.val]
 
 
-class _Draw:
-    """One seeded choice of validation pictures, which starts with one for each class."""
+class _Selection:
+    """One seeded choice of validation groups, which starts with one group for each class.
+
+    A group is an image together with its near-duplicates.
+
+    Args:
+        classes: the classes in each group.
+        sizes: the number of images in each group.
+        pinned: the groups that must stay in training.
+        share: the share of the images to hold out.
+        seed: decides the order in which groups are tried.
+
+    Attributes:
+        val: the groups that are held out.
+        num_missed: the number of classes that could not be given a validation group.
+    """
 
     def __init__(
         self,
@@ -77,62 +88,63 @@ class _Draw:
         share: float,
         seed: str,
     ) -> None:
-        """The first three are by group of near-duplicates, and `sizes` count its images."""
         self.sizes, self.share, self.size = sizes, share, 0
         self.total = round(share * sizes.total())
 
-        def rank(picture: str) -> tuple[bool, bytes, str]:
-            # Only the base name counts, so moving the data set keeps the split.
-            name = os.fsencode(f"{seed}:{os.path.basename(picture)}")
-            return sizes[picture] > max(2 * self.total, 1), hashlib.sha256(name).digest(), picture
+        def rank(group: str) -> tuple[bool, bytes, str]:
+            # Only the base name counts, so moving the dataset keeps the split.
+            name = os.fsencode(f"{seed}:{os.path.basename(group)}")
+            return sizes[group] > max(2 * self.total, 1), hashlib.sha256(name).digest(), group
 
         self.classes = {key: classes[key] or {_BACKGROUND} for key in sorted(classes, key=rank)}
-        self.pictures: dict[int, list[str]] = defaultdict(list)
-        for picture, present in self.classes.items():
+        self.groups: dict[int, list[str]] = defaultdict(list)
+        for group, present in self.classes.items():
             for category in present:
-                self.pictures[category].append(picture)
+                self.groups[category].append(group)
         self.val: set[str] = set()
-        self.pinned = set(pinned)  # Each is to be kept, or is the last training image of a class.
-        self.held: Counter[int] = Counter()
-        self.free = {category: len(set(own) - pinned) for category, own in self.pictures.items()}
-        for category in self.pictures:
+        self.pinned = set(pinned)  # These groups stay in training.
+        self.num_held: Counter[int] = Counter()
+        self.num_free = {category: len(set(x) - pinned) for category, x in self.groups.items()}
+        for category in self.groups:
             self._pin_last(category)
 
-        self.unserved = 0
-        waiting = {category for category, found in self.pictures.items() if len(found) > 1}
+        self.num_missed = 0
+        waiting = {category for category, found in self.groups.items() if len(found) > 1}
         waiting.discard(_BACKGROUND)
         while waiting:
-            category = min(waiting, key=lambda c: (self.free[c], c))  # The least choice first.
+            category = min(waiting, key=lambda c: (self.num_free[c], c))  # Fewest choices first.
             waiting.remove(category)
             self._take(category, 1, sizes.total())
-            self.unserved += not self.held[category]
+            self.num_missed += not self.num_held[category]
 
     def fill(self) -> None:
-        """Bring each class up to its share, rarest first, then the whole up to its own."""
-        for category in sorted(self.pictures, key=lambda c: (len(self.pictures[c]), c)):
-            self._take(category, round(self.share * len(self.pictures[category])), self.total)
-        for picture in self.classes:
+        """Hold out more groups until each class, rarest first, and the whole have their share."""
+        for category in sorted(self.groups, key=lambda c: (len(self.groups[c]), c)):
+            self._take(category, round(self.share * len(self.groups[category])), self.total)
+        for group in self.classes:
             if self.size < self.total:
-                self._hold(picture)
+                self._hold_out(group)
 
     def _take(self, category: int, wanted: int, total: int) -> None:
-        for picture in self.pictures[category]:
-            if self.held[category] >= wanted or self.size >= total:
+        """Hold out groups of a class until it has `wanted`, or `total` images are held out."""
+        for group in self.groups[category]:
+            if self.num_held[category] >= wanted or self.size >= total:
                 return
-            self._hold(picture)
+            self._hold_out(group)
 
-    def _hold(self, picture: str) -> None:
-        if picture not in self.val and picture not in self.pinned:
-            self.val.add(picture)
-            self.size += self.sizes[picture]
-            for category in self.classes[picture]:
-                self.held[category] += 1
+    def _hold_out(self, group: str) -> None:
+        if group not in self.val and group not in self.pinned:
+            self.val.add(group)
+            self.size += self.sizes[group]
+            for category in self.classes[group]:
+                self.num_held[category] += 1
                 self._pin_last(category)
 
     def _pin_last(self, category: int) -> None:
-        if len(self.pictures[category]) - self.held[category] == 1:
-            last = next(picture for picture in self.pictures[category] if picture not in self.val)
+        """Keep a class's last training group from being held out."""
+        if len(self.groups[category]) - self.num_held[category] == 1:
+            last = next(group for group in self.groups[category] if group not in self.val)
             if last not in self.pinned:
                 self.pinned.add(last)
                 for other in self.classes[last]:
-                    self.free[other] -= 1
+                    self.num_free[other] -= 1

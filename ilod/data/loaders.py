@@ -1,9 +1,9 @@
-"""Loaders that yield Detectron2's usual batches, with each picture already on the device."""
+"""Loaders that yield Detectron2's usual batches, with each image already on the device."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -33,47 +33,53 @@ __all__ = [
     "xyxy",
 ]
 
+_XYXY = BoxMode.XYXY_ABS
 _CPU_BATCH_PIXELS = 400_000  # Larger batches fall out of a CPU's caches, and gain nothing.
 
 
 def registered_records(names: Sequence[str]) -> list[Record]:
-    """The records of some registered data sets, once it is sure that their pictures exist."""
+    """Return the records of some registered datasets, each with its height and width.
+
+    Raises:
+        InputError: if a name is not registered, or an image does not exist.
+    """
     if unknown := [name for name in names if name not in DatasetCatalog]:
         raise InputError(
-            f"No data set {unknown[0]!r} is registered. ILOD.IMPORTS can name a file that does so."
+            f"No dataset {unknown[0]!r} is registered. ILOD.IMPORTS can name a file that does so."
         )
     records = [record for name in names for record in DatasetCatalog.get(name)]
-    if missing := [x["file_name"] for x in records if not Path(x["file_name"]).is_file()]:
-        raise InputError(f"{missing[0]}: no such picture ({len(missing)} are missing in all).")
-    return [record if record.get("height") else _with_size(record) for record in records]
-
-
-def _with_size(record: Record) -> Record:
-    width, height = image_size(record["file_name"])
-    return record | {"height": height, "width": width}
+    if missing := [x["file_name"] for x in records if not os.path.isfile(x["file_name"])]:
+        raise InputError(f"{missing[0]}: no such image ({len(missing)} are missing in all).")
+    for index, record in enumerate(records):
+        if not record.get("height"):
+            width, height = image_size(record["file_name"])
+            records[index] = record | {"height": height, "width": width}
+    return records
 
 
 def xyxy(annotations: Sequence[dict]) -> np.ndarray:
-    """The (M, 4) boxes of annotations in any of Detectron2's modes."""
-    boxes = [
-        BoxMode.convert(list(x["bbox"]), x["bbox_mode"], BoxMode.XYXY_ABS) for x in annotations
-    ]
+    """Return the (M, 4) float64 XYXY boxes of M annotations in any of Detectron2's box modes."""
+    boxes = [BoxMode.convert(list(x["bbox"]), x["bbox_mode"], _XYXY) for x in annotations]
     return np.array(boxes, dtype=np.float64).reshape(-1, 4)
 
 
 def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
-    """Ours, or Detectron2's where the config asks for something that only that one does."""
+    """Build an endless loader of DATASETS.TRAIN.
+
+    Returns:
+        A `TrainLoader`, or Detectron2's loader if the config asks for crops or another sampler.
+    """
     if cfg.DATASETS.PROPOSAL_FILES_TRAIN:
         raise InputError(
             "DATASETS.PROPOSAL_FILES_TRAIN is read only for a protocol. Otherwise, put the "
-            "proposals in the data set's records."
+            "proposals in the dataset's records."
         )
     records = registered_records(cfg.DATASETS.TRAIN)
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         records = [x for x in records if any(map(is_ordinary, x.get("annotations", ())))]
     if not records:
         raise InputError(
-            f"DATASETS.TRAIN {list(cfg.DATASETS.TRAIN)} has no labelled pictures. A trainer takes "
+            f"DATASETS.TRAIN {list(cfg.DATASETS.TRAIN)} has no labelled images. A trainer takes "
             "one step's split, such as voc_2007_trainval_15+5_step1; train_net.py runs a protocol."
         )
     if cfg.INPUT.CROP.ENABLED or cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler":
@@ -82,26 +88,13 @@ def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
 
 
 def image_cache_bytes(cfg: CfgNode) -> float:
-    """The budget for cached images: ILOD.CACHE_GB, and a quarter of a GPU's free memory at most."""
+    """Return the cache's budget: ILOD.CACHE_GB, but at most a quarter of a GPU's free memory."""
     device, budget = torch.device(require_device(cfg.MODEL.DEVICE)), cfg.ILOD.CACHE_GB * 2**30
     return min(budget, torch.cuda.mem_get_info(device)[0] / 4) if device.type == "cuda" else budget
 
 
-def _store(
-    cfg: CfgNode, records: Sequence[Record], largest: tuple[int, int], budget: float = 0
-) -> ImageStore:
-    return ImageStore(
-        records,
-        device=torch.device(cfg.MODEL.DEVICE),
-        image_format=cfg.INPUT.FORMAT,
-        largest=largest,
-        threads=cfg.DATALOADER.NUM_WORKERS,
-        budget=budget,
-    )
-
-
-class _View:
-    """A record's picture at another size, and perhaps flipped along x (`axis` 0) or y (1)."""
+class _Transform:
+    """Resizes a record's image to `shape`, and perhaps flips it along x (`axis` 0) or y (1)."""
 
     def __init__(self, record: Record, shape: tuple[int, int], axis: int | None = None) -> None:
         self.record, self.shape, self.axis = record, shape, axis
@@ -117,103 +110,118 @@ class _View:
             corners[..., self.axis] = self.extent[self.axis] - corners[..., self.axis]
         return torch.from_numpy(np.sort(corners, 1).clip(0, self.extent).reshape(-1, 4)).float()
 
-    def item(self, picture: Tensor, proposals: int) -> dict:
-        """The dict for a model, less the labels, with so many of any precomputed proposals."""
+    def item(self, image: Tensor, topk: int) -> dict:
+        """Return the model's input without ground truth, with `topk` of any fixed proposals."""
         record = self.record
         item = {k: v for k, v in record.items() if not k.startswith(("annotations", "proposal_"))}
         item["identity"] = content_hash(record["file_name"])
-        if proposals and "proposal_boxes" in record:
+        if topk and "proposal_boxes" in record:
             given = np.asarray(record["proposal_boxes"], dtype=np.float64).reshape(-1, 4)
-            boxes = Boxes(
-                self.boxes(BoxMode.convert(given, record["proposal_bbox_mode"], BoxMode.XYXY_ABS))
-            )
-            item["proposals"] = Instances(
-                self.shape, proposal_boxes=boxes[boxes.nonempty()][:proposals]
-            )
-        return item | {"image": self.flip(resize(picture, self.shape))}
+            boxes = Boxes(self.boxes(BoxMode.convert(given, record["proposal_bbox_mode"], _XYXY)))
+            best = boxes[boxes.nonempty()][:topk]
+            item["proposals"] = Instances(self.shape, proposal_boxes=best)
+        return item | {"image": self.flip(resize(image, self.shape))}
 
 
 class TrainLoader:
-    """Endless batches, resized and flipped by the INPUT keys.
+    """Yields endless batches of dicts for a model, resized and flipped as the INPUT keys say.
 
-    Batch number i depends on the seed and on i alone, so setting `start` resumes the stream.
+    Beside Detectron2's usual fields, a dict has the image's "identity", its "crowd_boxes" and, for
+    a mask model, the "box_masks" of its objects.
+
+    Args:
+        cfg: the training's config.
+        records: dataset dicts.
+
+    Attributes:
+        start: the index of the first batch. A batch depends only on the seed and on its index, so
+            setting this resumes a training.
     """
 
     def __init__(self, cfg: CfgNode, records: Sequence[Record]) -> None:
         self.input, self.start = cfg.INPUT, 0
-        self.proposals = cfg.MODEL.LOAD_PROPOSALS * cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TRAIN
-        self.masks = cfg.MODEL.MASK_ON
-        self.keypoints = cfg.MODEL.KEYPOINT_ON * cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS
-        for record in records if self.keypoints else ():
+        self.topk = cfg.MODEL.LOAD_PROPOSALS * cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TRAIN
+        self.mask_on = cfg.MODEL.MASK_ON
+        self.num_keypoints = cfg.MODEL.KEYPOINT_ON * cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS
+        for record in records if self.num_keypoints else ():
             counts = {len(box.get("keypoints") or ()) / 3 for box in record.get("annotations", ())}
-            if other := counts - {0, self.keypoints}:
+            if other := counts - {0, self.num_keypoints}:
                 raise InputError(
                     f"{record['file_name']} has an object with {other.pop():g} keypoints, "
-                    f"but the model has {self.keypoints}."
+                    f"but the model has {self.num_keypoints}."
                 )
-        self.size, rest = divmod(cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size())
-        if rest or self.size < 1:
+        self.batch_size, rest = divmod(cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size())
+        if rest or self.batch_size < 1:
             raise InputError("SOLVER.IMS_PER_BATCH must be a multiple of the number of processes.")
         self.seed = cfg.SEED if cfg.SEED >= 0 else comm.shared_random_seed()
         grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
         self.groups = [grouped and record["width"] > record["height"] for record in records]
-        self.sides = np.atleast_1d(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
-        largest = max(self.sides), cfg.INPUT.MAX_SIZE_TRAIN
-        self.store = _store(cfg, records, largest, image_cache_bytes(cfg))
+        self.short_sides = np.atleast_1d(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
+        largest = max(self.short_sides), cfg.INPUT.MAX_SIZE_TRAIN
+        self.store = ImageStore(cfg, records, largest, image_cache_bytes(cfg))
 
     def __iter__(self) -> Iterator[list[dict]]:
         stream = self.store.stream(islice(self._batches(), self.start, None))
         for number, batch in enumerate(stream, self.start):
             random = np.random.default_rng([self.seed, comm.get_rank(), number])
-            yield [self._augment(record, picture, random) for record, picture in batch]
+            yield [self._augment(record, image, random) for record, image in batch]
 
     def _batches(self) -> Iterator[list[int]]:
         waiting: dict[bool, list[int]] = {}
         for index in TrainingSampler(len(self.groups), seed=self.seed):
             group = self.groups[index]
             waiting.setdefault(group, []).append(index)
-            if len(waiting[group]) == self.size:
+            if len(waiting[group]) == self.batch_size:
                 yield waiting.pop(group)
 
-    def _augment(self, record: Record, picture: Tensor, random: np.random.Generator) -> dict:
+    def _augment(self, record: Record, image: Tensor, random: np.random.Generator) -> dict:
         if self.input.MIN_SIZE_TRAIN_SAMPLING == "range":
-            short = random.integers(self.sides[0], self.sides[-1] + 1)
+            short = random.integers(self.short_sides[0], self.short_sides[-1] + 1)
         else:
-            short = random.choice(self.sides)
-        shape = resized_shape(
-            record["height"], record["width"], int(short), self.input.MAX_SIZE_TRAIN
-        )
+            short = random.choice(self.short_sides)
+        sizes = int(short), self.input.MAX_SIZE_TRAIN
+        shape = resized_shape(record["height"], record["width"], *sizes)
         annotations = record.get("annotations", ())
-        # A mirrored left hand is a right hand, and a data set need not say which points pair up.
-        posed = self.keypoints and any(box.get("keypoints") for box in annotations)
-        flips = self.input.RANDOM_FLIP != "none" and random.random() < 0.5 and not posed
-        view = _View(record, shape, int(self.input.RANDOM_FLIP == "vertical") if flips else None)
+        # Images with keypoints are not flipped: a dataset need not say which points swap sides.
+        has_points = self.num_keypoints and any(box.get("keypoints") for box in annotations)
+        flips = self.input.RANDOM_FLIP != "none" and random.random() < 0.5 and not has_points
+        axis = int(self.input.RANDOM_FLIP == "vertical") if flips else None
+        transform = _Transform(record, shape, axis)
 
         original = xyxy(annotations)
-        boxes = view.boxes(original)
+        boxes = transform.boxes(original)
         visible = (boxes[:, 2:] - boxes[:, :2] > 1e-5).all(1).tolist()
         rows = [i for i, box in enumerate(annotations) if visible[i] and is_ordinary(box)]
         crowds = [i for i, box in enumerate(annotations) if visible[i] and not is_ordinary(box)]
         classes = torch.tensor([annotations[i]["category_id"] for i in rows], dtype=torch.int64)
-        item = view.item(picture, self.proposals)
+        item = transform.item(image, self.topk)
         item["crowd_boxes"] = boxes[crowds]
         item["instances"] = Instances(shape, gt_boxes=Boxes(boxes[rows]), gt_classes=classes)
-        if self.masks and rows:
+        if self.mask_on and rows:
             masks = [box_mask(annotations[i], original[i]) for i in rows]
-            item["box_masks"] = view.flip(torch.stack(masks))
-        if posed:
-            absent = [0] * 3 * self.keypoints
+            item["box_masks"] = transform.flip(torch.stack(masks))
+        if has_points:
+            absent = [0] * 3 * self.num_keypoints
             points = torch.tensor([annotations[i].get("keypoints") or absent for i in rows]).float()
-            scale = torch.tensor([*view.scale, 1], dtype=torch.float32)
-            item["instances"].gt_keypoints = Keypoints(points.view(-1, self.keypoints, 3) * scale)
+            scale = torch.tensor([*transform.scale, 1], dtype=torch.float32)
+            item["instances"].gt_keypoints = Keypoints(
+                points.view(-1, self.num_keypoints, 3) * scale
+            )
         return item
 
 
 def detection_batches(cfg: CfgNode, shapes: Mapping[int, tuple[int, int]]) -> list[list[int]]:
-    """Group the keys of some resized pictures' shapes.
+    """Group images into batches for inference.
 
-    On a CPU a batch has pictures of one size, so that none is padded. On a GPU it has wide or tall
-    ones, which share a canvas.
+    On a CPU a batch has images of one size, so that none is padded. On a GPU it has either wide or
+    tall images, which are padded to one size.
+
+    Args:
+        cfg: gives the device and ILOD.TEST_BATCH.
+        shapes: each image's height and width after resizing, by its index.
+
+    Returns:
+        The indices in each batch.
     """
     on_cpu, batches = cfg.MODEL.DEVICE == "cpu", []
     kind = {i: (w > h, (h, w) if on_cpu else ()) for i, (h, w) in shapes.items()}
@@ -227,14 +235,19 @@ def detection_batches(cfg: CfgNode, shapes: Mapping[int, tuple[int, int]]) -> li
 
 
 class DetectionLoader:
-    """One pass over this process's share of some records, resized by the INPUT keys for testing."""
+    """Passes once over this process's share of some records, resized for testing.
+
+    Args:
+        cfg: the model's config.
+        records: dataset dicts. The batches do not keep their order.
+    """
 
     def __init__(self, cfg: CfgNode, records: Sequence[Record]) -> None:
         self.sizes = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-        self.store = _store(cfg, records, self.sizes)
-        self.proposals = cfg.MODEL.LOAD_PROPOSALS * cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
-        own = InferenceSampler(len(records))
-        self.batches = detection_batches(cfg, {i: self._shape(records[i]) for i in own})
+        self.store = ImageStore(cfg, records, self.sizes)
+        self.topk = cfg.MODEL.LOAD_PROPOSALS * cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
+        indices = InferenceSampler(len(records))
+        self.batches = detection_batches(cfg, {i: self._shape(records[i]) for i in indices})
 
     def _shape(self, record: Record) -> tuple[int, int]:
         return resized_shape(record["height"], record["width"], *self.sizes)
@@ -244,4 +257,4 @@ class DetectionLoader:
 
     def __iter__(self) -> Iterator[list[dict]]:
         for batch in self.store.stream(self.batches):
-            yield [_View(x, self._shape(x)).item(picture, self.proposals) for x, picture in batch]
+            yield [_Transform(x, self._shape(x)).item(image, self.topk) for x, image in batch]

@@ -1,4 +1,4 @@
-"""An annotation's `segmentation`, which is COCO polygons or run lengths, in other forms."""
+"""Converting an annotation's `segmentation`, which is COCO polygons or an RLE, to other forms."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ BOX_MASK_SIDE = 56  # Twice what the usual mask head predicts.
 
 
 def to_run_lengths(segmentation: Any, height: int, width: int) -> dict:
+    """Return polygons or any RLE as pycocotools' compressed RLE, for an image of this size."""
     if not isinstance(segmentation, dict):
         return run_lengths.merge(run_lengths.frPyObjects(segmentation, height, width))
     if isinstance(segmentation["counts"], list):
@@ -23,17 +24,26 @@ def to_run_lengths(segmentation: Any, height: int, width: int) -> dict:
 
 
 def encode_mask(mask: np.ndarray) -> dict:
-    """COCO's run lengths of an (H, W) mask, ready for JSON."""
+    """Return the compressed RLE of an (H, W) mask, in a form that JSON can hold."""
     encoded = run_lengths.encode(np.asfortranarray(mask, dtype=np.uint8))
     return {"size": encoded["size"], "counts": encoded["counts"].decode()}
 
 
 def mask_iou(first: dict | None, second: dict | None) -> float:
+    """Return the IoU of two compressed RLEs, or 0 if either is missing."""
     return float(run_lengths.iou([first], [second], [0])[0, 0]) if first and second else 0.0
 
 
 def box_mask(annotation: dict, box: np.ndarray) -> Tensor:
-    """The mask within its box, as a square of BOX_MASK_SIDE. With no mask, the box is filled."""
+    """Crop an object's mask to its box.
+
+    Args:
+        annotation: the object. If it has no segmentation, its mask fills the box.
+        box: (4,) XYXY, in the pixels of the original image.
+
+    Returns:
+        (BOX_MASK_SIDE, BOX_MASK_SIDE) booleans.
+    """
     segmentation = annotation.get("segmentation")
     if not segmentation:
         return torch.ones(BOX_MASK_SIDE, BOX_MASK_SIDE, dtype=torch.bool)

@@ -1,9 +1,9 @@
-"""A protocol is a class order and the number of classes that each step adds."""
+"""Protocols, and the records that each of their steps sees."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import groupby
 
 from ..errors import InputError
 from ..utils.class_names import class_key
@@ -14,22 +14,36 @@ __all__ = ["Protocol", "ProtocolStep", "is_ordinary", "relabel", "spread", "trai
 
 @dataclass(frozen=True)
 class ProtocolStep:
-    index: int  # 0 is the base.
+    """One phase of a protocol.
+
+    Attributes:
+        index: 0 for the base step.
+        old_classes: those of all earlier steps.
+        new_classes: those that this step adds.
+    """
+
+    index: int
     old_classes: tuple[str, ...]
     new_classes: tuple[str, ...]
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The classes of the step's model: the old ones, and then the new."""
         return self.old_classes + self.new_classes
 
 
 class Protocol:
+    """A class order and the number of classes that each step adds. Indexing it gives a step.
+
+    Args:
+        classes: distinct names, in the order in which they are learnt.
+        increments: the number of classes in each step, such as [15, 5].
+    """
+
     def __init__(self, classes: Sequence[str], increments: Sequence[int]) -> None:
         self.classes, self.increments = tuple(map(str, classes)), tuple(increments)
         if not increments or not all(type(count) is int and count > 0 for count in increments):
-            raise InputError(
-                f"Increments are counts of classes, such as [15, 5], not {increments}."
-            )
+            raise InputError(f"Increments are counts of classes, like [15, 5], not {increments}.")
         if sum(increments) != len(classes):
             raise InputError(
                 f"The increments {list(increments)} add up to {sum(increments)}, but there are "
@@ -41,7 +55,7 @@ class Protocol:
 
     @property
     def name(self) -> str:
-        """As papers write it: 15+5, or 15+1x5 for five steps of one class."""
+        """The name as papers write it: 15+5, or 15+1x5 for five steps of one class."""
         runs = [(count, len(list(run))) for count, run in groupby(self.increments[1:])]
         later = [f"{count}x{times}" if times > 1 else str(count) for count, times in runs]
         return "+".join([str(self.increments[0]), *later])
@@ -51,7 +65,7 @@ class Protocol:
 
     def __getitem__(self, index: int) -> ProtocolStep:
         index = range(len(self))[index]
-        start, end = list(accumulate(self.increments, initial=0))[index : index + 2]
+        start, end = sum(self.increments[:index]), sum(self.increments[: index + 1])
         return ProtocolStep(index, self.classes[:start], self.classes[start:end])
 
     def __iter__(self) -> Iterator[ProtocolStep]:
@@ -59,40 +73,44 @@ class Protocol:
 
 
 def is_ordinary(annotation: dict) -> bool:
-    """Whether a box counts as an object to learn and to find."""
+    """Return whether an annotation is an object to learn and find: not difficult, not a crowd."""
     return not (annotation.get("difficult") or annotation.get("iscrowd"))
 
 
 def relabel(
     dataset: Dataset, classes: Sequence[str], keep: Sequence[str] | None = None
 ) -> list[Record]:
-    """Every picture, with only the boxes of `keep` (default: `classes`), indexed by `classes`."""
+    """Copy every record of a dataset, with its annotations numbered by another list of classes.
+
+    Args:
+        dataset: its classes are matched to the others by name.
+        classes: what the new "category_id" values index.
+        keep: the classes whose annotations are kept; by default all of `classes`.
+    """
     kept = set(map(class_key, classes if keep is None else keep))
     index = {class_key(name): i for i, name in enumerate(classes) if class_key(name) in kept}
     ids = [index.get(class_key(name)) for name in dataset.class_names]
-    return [
-        record
-        | {
-            "annotations": [
-                box | {"category_id": ids[box["category_id"]]}
-                for box in record["annotations"]
-                if ids[box["category_id"]] is not None
-            ]
-        }
-        for record in dataset.records
-    ]
+
+    def relabelled(record: Record) -> Record:
+        boxes = (box for box in record["annotations"] if ids[box["category_id"]] is not None)
+        return record | {"annotations": [x | {"category_id": ids[x["category_id"]]} for x in boxes]}
+
+    return list(map(relabelled, dataset.records))
 
 
 def spread(records: Sequence[Record], limit: int | None) -> list[Record]:
-    """At most `limit` of the records, taken at even intervals."""
+    """Return at most `limit` of the records, taken at even intervals. None or 0 takes all."""
     count = min(limit or len(records), len(records))
     return [records[index * len(records) // count] for index in range(count)]
 
 
 def training_records(dataset: Dataset, classes: Sequence[str], keep: Sequence[str]) -> list[Record]:
-    """The pictures with an ordinary object of `keep`, less difficult objects and other classes."""
-    return [
-        record | {"annotations": [box for box in record["annotations"] if not box["difficult"]]}
-        for record in relabel(dataset, classes, keep)
-        if any(map(is_ordinary, record["annotations"]))
-    ]
+    """Return the records that a step trains on.
+
+    These are the result of `relabel` for the same arguments, without difficult objects, and without
+    the images that then have nothing but crowds.
+    """
+    records = relabel(dataset, classes, keep)
+    for record in records:
+        record["annotations"] = [box for box in record["annotations"] if not box["difficult"]]
+    return [record for record in records if any(map(is_ordinary, record["annotations"]))]

@@ -37,9 +37,9 @@ class Seen:
     def of(cls, files: Sequence[str]) -> "Seen":
         """Remember some image files, and the names of those that are missing."""
         records = [{"file_name": file} for file in files if os.path.isfile(file)]
-        looks = [look.tobytes().hex() for look in perceptual_hashes(records)]
-        missing = [_tail(file) for file in files if not os.path.isfile(file)]
-        return cls(dict(zip(content_hashes(records), looks, strict=True)), missing)
+        perceptual = [x.tobytes().hex() for x in perceptual_hashes(records)]
+        missing = [_folder_and_name(file) for file in files if not os.path.isfile(file)]
+        return cls(dict(zip(content_hashes(records), perceptual, strict=True)), missing)
 
     def save(self, folder: ModelFolder) -> None:
         """Write the set into a model folder."""
@@ -56,14 +56,17 @@ class Seen:
         """
         found = self._named(records)
         if self.hashes:
-            found |= np.array([own in self.hashes for own in content_hashes(records)], bool)
-            looks = np.frombuffer(bytes.fromhex("".join(self.hashes.values())), np.uint8)
-            found |= resemble(records, looks.reshape(len(self.hashes), -1))
+            found |= np.array([x in self.hashes for x in content_hashes(records)], bool)
+            bits = np.frombuffer(bytes.fromhex("".join(self.hashes.values())), np.uint8)
+            found |= resemble(records, bits.reshape(len(self.hashes), -1))
         return found
 
     def _named(self, records: Sequence[Record]) -> np.ndarray:
-        """A bare name such as 1.jpg counts only if nearly all the names are in the records too."""
-        tails, known = [_tail(record["file_name"]) for record in records], set(self.names)
+        """Find records by name. A file name alone counts if nearly all the names occur in them."""
+        tails, known = (
+            [_folder_and_name(record["file_name"]) for record in records],
+            set(self.names),
+        )
         bare = set(map(os.path.basename, known))
         if len(bare & set(map(os.path.basename, tails))) >= 0.9 * len(bare):
             tails, known = list(map(os.path.basename, tails)), bare
@@ -85,19 +88,16 @@ def seen_by(weights: str) -> Seen:
 
 
 def _seen_before(folder: ModelFolder) -> Seen:
-    """A version 1 folder lists its last step's images alone, and the model that it started from."""
+    """Return what the earlier steps saw, which a version 1 folder does not list itself."""
     training = folder.path / "training.yaml"
     start = Path(lookup(read_yaml(training), "MODEL.WEIGHTS", "") if training.is_file() else "")
     for weights in map(str, (start, folder.path.parent / start.parent.name / start.name)):
-        if (
-            (earlier := ModelFolder.of(weights))
-            and folder.steps
-            and earlier.steps == folder.steps[:-1]
-        ):
+        earlier = ModelFolder.of(weights)
+        if earlier and folder.steps and earlier.steps == folder.steps[:-1]:
             return seen_by(weights)
     return Seen()
 
 
-def _tail(file: str) -> str:
+def _folder_and_name(file: str) -> str:
     path = PurePath(file)
     return PurePath(path.parent.name, path.name).as_posix()

@@ -22,7 +22,7 @@ __all__ = ["caps_for", "size_for"]
 
 logger = logging.getLogger(__name__)
 
-# What each cap must allow for an object of the fullest image.
+# How many detections or proposals each cap must allow per object of the most crowded image.
 _PER_OBJECT = {
     "TEST.DETECTIONS_PER_IMAGE": 1.5,
     "MODEL.RPN.POST_NMS_TOPK_TEST": 2.5,
@@ -32,7 +32,7 @@ _PER_OBJECT = {
 }
 _SIZES = "MIN_SIZE_TRAIN", "MAX_SIZE_TRAIN", "MIN_SIZE_TEST", "MAX_SIZE_TEST"
 # An object's side in pixels at the network's input. The finest stride is 4 to 16.
-_HOPELESS, _USABLE, _GOOD = 4, 8, 16
+_INVISIBLE_SIDE, _USABLE_SIDE, _GOOD_SIDE = 4, 8, 16
 _LONGEST_SIDE = 1333  # Detectron2's own default.
 _FEWEST_BOXES = 5  # A class with fewer does not decide the size alone.
 
@@ -90,29 +90,29 @@ def size_for(
         InputError: if the objects all but vanish, and no size that may be chosen serves them.
     """
     side, index = _smallest_class(cfg, records)
-    if side >= _USABLE:
+    if side >= _USABLE_SIDE:
         return {}
     chosen = any(f"INPUT.{key}" in fixed for key in _SIZES)
     finding = (
         f"the objects of {class_names[index]!r} are {side:.1f} pixels across at an input size of "
-        f"{cfg.INPUT.MIN_SIZE_TEST}, and a detector needs about {_USABLE}"
+        f"{cfg.INPUT.MIN_SIZE_TEST}, and a detector needs about {_USABLE_SIDE}"
     )
-    scale = min(_GOOD / side, _LONGEST_SIDE / cfg.INPUT.MAX_SIZE_TEST)
-    if may_grow and not chosen and side * scale >= _USABLE:
+    scale = min(_GOOD_SIDE / side, _LONGEST_SIDE / cfg.INPUT.MAX_SIZE_TEST)
+    if may_grow and not chosen and side * scale >= _USABLE_SIDE:
         values = {key: x for key, x in _scaled(cfg, scale).items() if key not in fixed}
         say(f"Enlarging the input to {values['INPUT.MIN_SIZE_TEST']} pixels, as {finding}.")
         return values
-    needed = _scaled(cfg, _GOOD / side)
+    needed = _scaled(cfg, _GOOD_SIDE / side)
     pairs = " ".join(f"INPUT.{key} {needed[f'INPUT.{key}']}".replace(", ", ",") for key in _SIZES)
     advice = f"Cut the images into tiles or, if memory allows, pass {re.sub('[()]', '', pairs)}"
-    if side < _HOPELESS and not chosen:
+    if side < _INVISIBLE_SIDE and not chosen:
         raise InputError(f"{source}: {finding}. {advice}.")
     logger.warning("%s: %s. %s.", source, finding, advice)
     return {}
 
 
 def _smallest_class(cfg: CfgNode, records: Sequence[Record]) -> tuple[float, int]:
-    """The least of the classes' median object sides after resizing, and that class."""
+    """Return the smallest of the classes' median object sides after resizing, and that class."""
     sizes, sides = (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST), defaultdict(list)
     for record in records:
         scale = resized_shape(record["height"], record["width"], *sizes)[0] / record["height"]
@@ -120,12 +120,12 @@ def _smallest_class(cfg: CfgNode, records: Sequence[Record]) -> tuple[float, int
             x0, y0, x1, y1 = box["bbox"]
             sides[box["category_id"]].append(scale * math.sqrt((x1 - x0) * (y1 - y0)))
     fewest = min(_FEWEST_BOXES, max(map(len, sides.values()), default=0))
-    medians = ((median(own), index) for index, own in sides.items() if len(own) >= fewest)
+    medians = ((median(x), index) for index, x in sides.items() if len(x) >= fewest)
     return min(medians, default=(math.inf, 0))
 
 
 def _scaled(cfg: CfgNode, scale: float) -> dict[str, Any]:
-    """The sizes times `scale`, with a batch that is smaller to match."""
+    """Return the input sizes times `scale`, and a batch size that takes about the same memory."""
     values: dict[str, Any] = {f"INPUT.{key}": round(scale * cfg.INPUT[key]) for key in _SIZES[1:]}
     values["INPUT.MIN_SIZE_TRAIN"] = tuple(round(scale * x) for x in cfg.INPUT.MIN_SIZE_TRAIN)
     batch = min(cfg.SOLVER.IMS_PER_BATCH, max(int(cfg.SOLVER.IMS_PER_BATCH / scale**2), 2))

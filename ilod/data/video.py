@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -30,14 +31,13 @@ class Video:
     def __init__(self, path: Path) -> None:
         if find_spec("cv2") is None:
             raise InputError(f"{path}: video needs OpenCV. Install py-opencv from conda-forge.")
-        import cv2
-
-        self.cv2: Any = cv2
+        self.cv2: Any = import_module("cv2")
         self.path, self.capture = path, self._open(path)
         readable, self.first = self.capture.read()
         if not readable:
             raise InputError(f"{path}: not a video that OpenCV can read.")
-        self.rate = self.capture.get(cv2.CAP_PROP_FPS) or 25
+        self.rate = self.capture.get(self.cv2.CAP_PROP_FPS) or 25
+        # The frames that have been read, and the position that their time stamps have reached.
         self.frames, self.reached = 0, 0.0
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class Video:
     def require_whole(self) -> None:
         """Raise an `InputError` if the iteration ended before the video should have.
 
-        A sound file may have fewer frames than it claims, if it was trimmed without re-encoding,
+        An intact file may have fewer frames than it claims, if it was trimmed without re-encoding,
         has a variable frame rate, or has a sound track that goes on for longer.
         """
         if max(self.frames, self.reached) + _SLACK >= len(self):
@@ -79,9 +79,8 @@ class Video:
             OSError: if the finished file lacks frames. OpenCV does not report a failed write.
         """
         cv2, size = self.cv2, self.first.shape[1::-1]
-        writer = cv2.VideoWriter(
-            os.fsencode(path), cv2.VideoWriter.fourcc(*"mp4v"), self.rate, size
-        )
+        codec = cv2.VideoWriter.fourcc(*"mp4v")
+        writer = cv2.VideoWriter(os.fsencode(path), codec, self.rate, size)
         try:
             if not writer.isOpened():
                 raise OSError("OpenCV cannot start the video; the disk may be full")

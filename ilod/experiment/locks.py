@@ -16,7 +16,15 @@ __all__ = ["locked"]
 
 @contextmanager
 def locked(folder: Path, shared: bool = False) -> Iterator[None]:
-    """Refuse a folder that another run is using or, if runs are meant to share it, wait for it."""
+    """Hold a folder's lock within a `with` block. Every process of a run must call this.
+
+    Args:
+        folder: it is created if need be.
+        shared: whether runs are meant to share the folder, as they do a base step.
+
+    Raises:
+        InputError: if another run is using the folder. A `shared` folder is waited for instead.
+    """
     lock = FileLock(folder / (".shared.lock" if shared else ".lock"))
     if comm.is_main_process():
         folder.mkdir(parents=True, exist_ok=True)

@@ -37,7 +37,7 @@ class _Reader:
         self.visited: set[int] = set()
 
     def read(self, value: Any) -> Iterator[str]:
-        """Describe a constant, a function or a class. Any other object says nothing."""
+        """Yield strings that describe a constant, a function or a class, and nothing for others."""
         if value is None or isinstance(value, bool | int | float | str | bytes):
             yield repr(value)
         elif isinstance(value, set | frozenset):
@@ -98,7 +98,7 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
 
 
 def _source(function: FunctionType) -> str | None:
-    """Its source without docstrings and annotations, which outlasts an upgrade of Python."""
+    """Return the source without docstrings and annotations, which outlasts a Python upgrade."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, SyntaxError):

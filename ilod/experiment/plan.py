@@ -1,18 +1,17 @@
-"""The stages that a config stands for, checked before any of them starts."""
+"""The trainings that a config stands for, checked before any of them starts."""
 
 import os
 from functools import partial
 from pathlib import Path
 
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog
 
 from ..config.keys import changed
 from ..config.support import require_supported
-from ..data.catalog import Source, read_split, register_split, registered_classes
+from ..data.catalog import Source, register_split, registered_classes
 from ..data.loaders import registered_records
 from ..data.proposals.source import ProposalSource
-from ..data.protocol import Protocol, ProtocolStep, is_ordinary
+from ..data.protocol import Protocol, ProtocolStep
 from ..data.readers.dataset import Record
 from ..data.settings import caps_for
 from ..engine.solver import for_increment
@@ -24,8 +23,8 @@ __all__ = [
     "FAST_RCNN",
     "output_folder",
     "plan",
+    "protocol_source",
     "require_choices",
-    "require_labels",
     "with_proposals",
 ]
 
@@ -35,23 +34,27 @@ _CHOICES = {"ORDER": ("alphabetical", "id"), "AP_RULE": ("voc", "coco")}
 
 
 def output_folder(cfg: CfgNode, template: str | None = None, method: str | None = None) -> Path:
-    """OUTPUT_DIR or another template, with {method} and {seed} filled in."""
+    """Return OUTPUT_DIR or another `template`, with {method} and {seed} filled in."""
     path = (template or cfg.OUTPUT_DIR).replace("{method}", method or cfg.ILOD.METHOD)
     return Path(os.path.expanduser(path.replace("{seed}", str(cfg.SEED))))
 
 
 def plan(cfg: CfgNode) -> list[Training]:
-    """A stage for each step of ILOD.PROTOCOL; without a protocol, one for DATASETS as they are."""
+    """Register the datasets of a run, and list its trainings.
+
+    Returns:
+        A training for each step of ILOD.PROTOCOL or, without a protocol, one for DATASETS.
+    """
     if cfg.ILOD.METHOD == "original_ilod":
         cfg = changed(cfg, FAST_RCNN)
     require_supported(cfg)
     get_method(cfg.ILOD.METHOD)
     settings = cfg.ILOD.PROTOCOL
     if not settings.INCREMENTS:
-        return with_proposals([_single_stage(cfg)])
+        return with_proposals([_single_training(cfg)])
     require_choices(cfg)
-    read_split.cache_clear()
-    source = Source.find(settings.DATASET)
+    Source.read.cache_clear()
+    source = protocol_source(cfg)
     protocol = Protocol(
         settings.CLASSES or source.classes(settings.TRAIN_SPLIT, settings.ORDER),
         settings.INCREMENTS,
@@ -61,11 +64,18 @@ def plan(cfg: CfgNode) -> list[Training]:
             f"ILOD.STEP is {cfg.ILOD.STEP}, but {protocol.name} has steps 0 to {len(protocol) - 1}."
         )
     if not source.known_classes and cfg.TEST.DETECTIONS_PER_IMAGE == 100:  # Detectron2's default.
-        cfg = changed(cfg, _dense_caps(cfg, _pictures(source, settings.TEST_SPLIT)))
-    stages: list[Training] = []
+        cfg = changed(cfg, _dense_caps(cfg, _split_records(source, settings.TEST_SPLIT)))
+    trainings: list[Training] = []
     for step in protocol:
-        stages.append(_stage(cfg, source, protocol, step, stages[-1] if stages else None))
-    return with_proposals(stages, source)
+        trainings.append(
+            _step_training(cfg, source, protocol, step, trainings[-1] if trainings else None)
+        )
+    return with_proposals(trainings, source)
+
+
+def protocol_source(cfg: CfgNode) -> Source:
+    """Return the dataset of ILOD.PROTOCOL. Masks are read only for a model that predicts them."""
+    return Source.find(cfg.ILOD.PROTOCOL.DATASET, masks=cfg.MODEL.MASK_ON)
 
 
 def require_choices(cfg: CfgNode) -> None:
@@ -77,51 +87,59 @@ def require_choices(cfg: CfgNode) -> None:
             )
 
 
-def with_proposals(stages: list[Training], source: Source | None = None) -> list[Training]:
-    """Give a Fast R-CNN's data sets their proposals. A protocol's steps share their split's."""
-    cfg = stages[0].cfg
+def with_proposals(trainings: list[Training], source: Source | None = None) -> list[Training]:
+    """Give the datasets of a Fast R-CNN their proposals. Other detectors are left alone.
+
+    Args:
+        trainings: their configs are replaced by ones that name the datasets with proposals.
+        source: the protocol's dataset, if there is one. All steps then share a split's proposals.
+
+    Returns:
+        The same list.
+    """
+    cfg = trainings[0].cfg
     if not cfg.MODEL.LOAD_PROPOSALS:
-        return stages
-    for phase in "TRAIN", "TEST":
-        files = cfg.DATASETS[f"PROPOSAL_FILES_{phase}"]
+        return trainings
+    for mode in "TRAIN", "TEST":
+        files = cfg.DATASETS[f"PROPOSAL_FILES_{mode}"]
         if source is None:
-            pictures = [partial(registered_records, [name]) for name in cfg.DATASETS[phase]]
+            loaders = [partial(registered_records, [name]) for name in cfg.DATASETS[mode]]
         else:
-            pictures = [partial(_pictures, source, cfg.ILOD.PROTOCOL[f"{phase}_SPLIT"])]
-        # Files go with data sets one to one, as in Detectron2; a lone data set takes them all.
-        own = [[file] for file in files] if len(files) == len(pictures) else [files] * len(pictures)
-        sources = [ProposalSource(cfg, *pair) for pair in zip(own, pictures, strict=True)]
-        for stage in stages:
-            names = map(ProposalSource.register, sources, stage.cfg.DATASETS[phase])
+            loaders = [partial(_split_records, source, cfg.ILOD.PROTOCOL[f"{mode}_SPLIT"])]
+        # Files go with datasets one to one, as in Detectron2. A single dataset takes them all.
+        paired = [[x] for x in files] if len(files) == len(loaders) else [files] * len(loaders)
+        sources = [ProposalSource(cfg, *pair) for pair in zip(paired, loaders, strict=True)]
+        for training in trainings:
+            names = map(ProposalSource.register, sources, training.cfg.DATASETS[mode])
             # With the files still named, Detectron2 would load them too, and run any code in them.
-            values = {f"DATASETS.{phase}": tuple(names), f"DATASETS.PROPOSAL_FILES_{phase}": ()}
-            stage.cfg = changed(stage.cfg, values)
-    return stages
+            values = {f"DATASETS.{mode}": tuple(names), f"DATASETS.PROPOSAL_FILES_{mode}": ()}
+            training.cfg = changed(training.cfg, values)
+    return trainings
 
 
 def _dense_caps(cfg: CfgNode, records: list[Record]) -> dict[str, int]:
-    """A protocol's config is meant as it is written, unless images have over 100 objects."""
+    """Return higher caps if an image has more objects than the model may detect."""
     dense = [x for x in records if len(x["annotations"]) > cfg.TEST.DETECTIONS_PER_IMAGE]
     return caps_for(cfg, dense)
 
 
-def _pictures(source: Source, split: str) -> list[Record]:
-    return read_split(source.path, split).records
+def _split_records(source: Source, split: str) -> list[Record]:
+    return source.read(split).records
 
 
-def _single_stage(cfg: CfgNode) -> Training:
+def _single_training(cfg: CfgNode) -> Training:
     names = [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]
     if not names:
         raise InputError("The config has no data: set ILOD.PROTOCOL.INCREMENTS, or DATASETS.")
     classes = list(map(registered_classes, names))
-    for name, own in zip(names, classes, strict=True):
-        if own != classes[0]:
-            raise InputError(f"The data sets {names[0]!r} and {name!r} have different classes.")
+    for name, class_names in zip(names, classes, strict=True):
+        if class_names != classes[0]:
+            raise InputError(f"The datasets {names[0]!r} and {name!r} have different classes.")
     cfg = changed(cfg, {"OUTPUT_DIR": str(output_folder(cfg))})
     return Training(cfg.ILOD.METHOD, cfg, classes[0])
 
 
-def _stage(
+def _step_training(
     cfg: CfgNode, source: Source, protocol: Protocol, step: ProtocolStep, previous: Training | None
 ) -> Training:
     settings, method = cfg.ILOD.PROTOCOL, cfg.ILOD.METHOD
@@ -145,16 +163,3 @@ def _stage(
         cfg = for_increment(cfg)
     title = f"Step {step.index} ({'base' if previous is None else method})"
     return Training(title, changed(cfg, values), list(step.classes), base=previous is None)
-
-
-def require_labels(stage: Training, known: int) -> None:
-    """Check that the classes after the first `known` have boxes."""
-    records = [record for name in stage.cfg.DATASETS.TRAIN for record in DatasetCatalog.get(name)]
-    seen = {
-        box["category_id"] for x in records for box in x.get("annotations", ()) if is_ordinary(box)
-    }
-    if absent := [name for i, name in enumerate(stage.class_names) if i >= known and i not in seen]:
-        raise InputError(
-            f"{', '.join(stage.cfg.DATASETS.TRAIN)} has no box to learn "
-            f"{', '.join(map(repr, absent))} from."
-        )

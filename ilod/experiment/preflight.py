@@ -4,12 +4,14 @@ import logging
 
 from detectron2.config import CfgNode
 
-from ..data.catalog import Source, read_split
 from ..data.images import require_readable
 from ..data.loaders import registered_records
+from ..data.protocol import is_ordinary
+from ..data.readers.dataset import Record
 from ..engine.solver import scheduled
+from ..errors import InputError
 from ..utils.console import say
-from .plan import require_labels
+from .plan import protocol_source
 from .training import Training
 
 __all__ = ["preflight"]
@@ -17,27 +19,51 @@ __all__ = ["preflight"]
 logger = logging.getLogger(__name__)
 
 
-def preflight(cfg: CfgNode, stages: list[Training], to_train: list[int]) -> None:
-    """Find what is wrong with any step's data before the first step trains, and show the plan."""
-    pictures_used = registered_records(stages[-1].cfg.DATASETS.TEST)
-    lines = []
-    for index in (index for index in to_train if not stages[index].folder.finished):
-        stage, solver = stages[index], scheduled(stages[index].cfg).SOLVER
-        pictures_used += (pictures := registered_records(stage.cfg.DATASETS.TRAIN))
-        if cfg.ILOD.PROTOCOL.INCREMENTS:
-            require_labels(stage, len(stages[index - 1].class_names) if index else 0)
-        lines.append(
-            f"{stage.title}: {len(stage.class_names)} classes, {len(pictures)} pictures, "
-            f"{solver.MAX_ITER} iterations of {solver.IMS_PER_BATCH} at rate {solver.BASE_LR:g}"
+def preflight(cfg: CfgNode, trainings: list[Training], to_train: list[int]) -> None:
+    """Show what each unfinished step will train on, and check its data.
+
+    Args:
+        cfg: the config of the run.
+        trainings: the result of `plan` for it.
+        to_train: the indices of the steps that this run is asked to train.
+
+    Raises:
+        InputError: if an image is missing or damaged, or a new class has no box to learn from.
+    """
+    protocol = cfg.ILOD.PROTOCOL
+    # Only the file names are kept, since the annotations of all steps together can be large.
+    files = [x["file_name"] for x in registered_records(trainings[-1].cfg.DATASETS.TEST)]
+    unfinished = [index for index in to_train if not trainings[index].folder.finished]
+    for index in unfinished:
+        training, solver = trainings[index], scheduled(trainings[index].cfg).SOLVER
+        records = registered_records(training.cfg.DATASETS.TRAIN)
+        files += [record["file_name"] for record in records]
+        if protocol.INCREMENTS:
+            _require_boxes(training, records, len(trainings[index - 1].class_names) if index else 0)
+        say(
+            f"{training.title}: {len(training.class_names)} classes, {len(records)} images, "
+            f"{solver.MAX_ITER} iterations of {solver.IMS_PER_BATCH} at learning rate "
+            f"{solver.BASE_LR:g}"
         )
-    if (settings := cfg.ILOD.PROTOCOL).INCREMENTS and lines:
-        path = Source.find(settings.DATASET).path
-        for split in settings.TRAIN_SPLIT, settings.TEST_SPLIT:
-            if problems := read_split(path, split).problems:
-                logger.warning(
-                    "%s, %s: %d problems, such as %s", path, split, len(problems), problems[0]
-                )
-    if lines:
-        require_readable(pictures_used)
-    for line in lines:
-        say(line)
+    if not unfinished:
+        return
+    if protocol.INCREMENTS:
+        source = protocol_source(cfg)
+        for split in protocol.TRAIN_SPLIT, protocol.TEST_SPLIT:
+            if problems := source.read(split).problems:
+                message = "%s, %s: %d problems, such as %s"
+                logger.warning(message, source.path, split, len(problems), problems[0])
+    require_readable([{"file_name": file} for file in files])
+
+
+def _require_boxes(training: Training, records: list[Record], num_old: int) -> None:
+    """Check that every class after the first `num_old` has a box in the training records."""
+    boxes = (box for record in records for box in record.get("annotations", ()))
+    present = {box["category_id"] for box in boxes if is_ordinary(box)}
+    if absent := [
+        x for i, x in enumerate(training.class_names) if i >= num_old and i not in present
+    ]:
+        raise InputError(
+            f"{', '.join(training.cfg.DATASETS.TRAIN)} has no box to learn "
+            f"{', '.join(map(repr, absent))} from."
+        )

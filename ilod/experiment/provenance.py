@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,18 +15,21 @@ from ..checkpoint.model_folder import ModelFolder
 from ..checkpoint.version import FORMAT_VERSION
 from ..config.components import component_keys
 from ..config.keys import flatten, matches
+from ..data.catalog import including_masks
 from ..data.identity import content_hashes
 from ..data.loaders import registered_records
 from ..data.readers.dataset import Record
 from ..evaluation.results import conditions
 from ..methods import get_method
+from ..utils.console import track
 from ..utils.files import digest
 from ..utils.paths import portable
 from .method_code import code_digest
 
 __all__ = ["evaluation_inputs", "from_version_1", "identity", "training_inputs"]
 
-# How and where a run computes, and which steps it runs. The data and weights are hashed instead.
+# These keys do not decide the weights: they say where a run computes and which steps it runs, or
+# name data and weights, whose content is hashed instead.
 _INCIDENTAL = [
     *("OUTPUT_DIR", "VIS_PERIOD", "CUDNN_BENCHMARK", "DATASETS.*", "DATALOADER.NUM_WORKERS"),
     *("MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.META_ARCHITECTURE", "TEST.EVAL_PERIOD"),
@@ -39,7 +43,16 @@ _COMPUTING = ["ILOD.PRECISION", "ILOD.FAST_KERNELS"]
 
 
 def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dict[str, Any]:
-    """A base step uses no method, so it depends on no method's keys."""
+    """Describe everything that decides a training's weights.
+
+    Args:
+        cfg: the training's config.
+        class_names: in index order.
+        base: whether it is a base step, which uses no method and so none of the methods' keys.
+
+    Returns:
+        A flat dict of settings and hashes, as training.json stores it.
+    """
     settings = _without(portable(flatten(cfg)), _INCIDENTAL + _TEST_ONLY)
     if base:
         used = [*flatten(get_cfg()), *component_keys(cfg), "ILOD.SOLVER.*", *_COMPUTING]
@@ -49,11 +62,21 @@ def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dic
         for name, path in ("prototypes", teacher.prototypes), ("memory", teacher.method_memory):
             settings[f"the teacher's {name}"] = _file_digest(path) if path.is_file() else "none"
         settings[_CODE] = code_digest(get_method(cfg.ILOD.METHOD))
-    return settings | _proposal_limit(cfg, "TRAIN") | _common(cfg, class_names, cfg.DATASETS.TRAIN)
+    return (
+        settings
+        | _proposal_limit(cfg, "TRAIN")
+        | _classes_data_and_weights(cfg, class_names, cfg.DATASETS.TRAIN)
+    )
 
 
 def identity(cfg: CfgNode, class_names: Iterable[str], has_teacher: bool) -> dict[str, Any]:
-    """The part of `training_inputs` that says whose result a finished model is."""
+    """Return the few `training_inputs` that say which run a finished model belongs to.
+
+    Args:
+        cfg: the training's config.
+        class_names: in index order.
+        has_teacher: whether MODEL.WEIGHTS is a teacher, whose hash is then included.
+    """
     found = {"SEED": cfg.SEED, "ILOD.METHOD": cfg.ILOD.METHOD, "the class order": list(class_names)}
     if has_teacher and (teacher := Path(cfg.MODEL.WEIGHTS)).is_file():
         found["MODEL.WEIGHTS"] = _file_digest(teacher)
@@ -61,33 +84,39 @@ def identity(cfg: CfgNode, class_names: Iterable[str], has_teacher: bool) -> dic
 
 
 def evaluation_inputs(cfg: CfgNode, class_names: Iterable[str], dataset: str) -> dict[str, Any]:
+    """Return a flat dict of all that decides a model's results on a registered `dataset`."""
     used = ["MODEL.*", *_TEST_ONLY, *_COMPUTING]
     settings = _without(_only(portable(flatten(cfg)), used), _INCIDENTAL)
     settings |= _proposal_limit(cfg, "TEST") | {"format_version": FORMAT_VERSION}
-    return settings | conditions(dataset) | _common(cfg, class_names, [dataset])
+    return settings | conditions(dataset) | _classes_data_and_weights(cfg, class_names, [dataset])
 
 
 def from_version_1(record: dict[str, Any], inputs: dict[str, Any], cfg: CfgNode) -> dict[str, Any]:
-    """Bring a version 1 training.json into today's terms.
+    """Translate a version 1 training.json, so that it can be compared with `training_inputs`.
 
-    It hashed the start of each image, and the files of an outside method. Where those hashes are
-    the same for the training in hand, that training's own values take their place.
+    Version 1 hashed the data and the method's code differently. Each is hashed again in the old
+    way, and where that matches the record, the new hash takes its place.
 
     Args:
         record: the stored file's content.
         inputs: the `training_inputs` of the training in hand, or some of them.
         cfg: that training's config.
+
+    Returns:
+        The translated record.
     """
-    then = {
-        "the data": lambda: _data_digest(cfg.DATASETS.TRAIN, version=1),
+    old_digests = {
+        "the data": lambda: _version_1_data_digest(cfg.DATASETS.TRAIN),
         _CODE: lambda: _method_files(cfg.ILOD.METHOD),
     }
-    same = [key for key in then if key in inputs and key in record and record[key] == then[key]()]
-    return portable(record) | {key: inputs[key] for key in same}
+    keys = old_digests.keys() & inputs.keys() & record.keys()
+    return portable(record) | {
+        key: inputs[key] for key in keys if record[key] == old_digests[key]()
+    }
 
 
-def _proposal_limit(cfg: CfgNode, phase: str) -> dict[str, int]:
-    key = f"PRECOMPUTED_PROPOSAL_TOPK_{phase}"
+def _proposal_limit(cfg: CfgNode, mode: str) -> dict[str, int]:
+    key = f"PRECOMPUTED_PROPOSAL_TOPK_{mode}"
     return {f"DATASETS.{key}": cfg.DATASETS[key]} if cfg.MODEL.LOAD_PROPOSALS else {}
 
 
@@ -96,19 +125,16 @@ def _only(settings: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
 
 
 def _without(settings: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
-    dropped = _only(settings, patterns)
-    return {key: value for key, value in settings.items() if key not in dropped}
+    return {key: value for key, value in settings.items() if not matches(key, patterns)}
 
 
-def _common(cfg: CfgNode, class_names: Iterable[str], datasets: list[str]) -> dict[str, Any]:
-    weights = Path(cfg.MODEL.WEIGHTS)
-    return {
-        "the class order": list(class_names),
-        "the data": _data_digest(datasets),
-        "MODEL.WEIGHTS": _file_digest(weights)
-        if weights.is_file()
-        else portable(cfg.MODEL.WEIGHTS),
-    }
+def _classes_data_and_weights(
+    cfg: CfgNode, class_names: Iterable[str], datasets: list[str]
+) -> dict[str, Any]:
+    path = Path(cfg.MODEL.WEIGHTS)
+    weights = _file_digest(path) if path.is_file() else portable(cfg.MODEL.WEIGHTS)
+    data = _data_digest(datasets)
+    return {"the class order": list(class_names), "the data": data, "MODEL.WEIGHTS": weights}
 
 
 def _method_files(name: str) -> str:
@@ -121,20 +147,34 @@ def _file_digest(path: Path) -> str:
     return f"a file with hash {digest(path)[:12]}"
 
 
-def _data_digest(datasets: list[str], version: int = FORMAT_VERSION) -> str:
-    """Images count by content, so that moving a dataset changes nothing."""
-    records, total = registered_records(datasets), hashlib.sha256()
-    contents: Iterable[Any] = map(_start, records) if version == 1 else content_hashes(records)
-    for record, content in zip(records, contents, strict=True):
-        head, whole = content if version == 1 else (b"", content)
-        described = whole, record.get("annotations")
-        total.update(head + json.dumps(described, sort_keys=True, default=repr).encode())
+def _data_digest(datasets: list[str]) -> str:
+    """Hash the annotations and the images' content, so that moving a dataset changes nothing."""
+    records = registered_records(datasets)
+    contents = ((b"", content) for content in content_hashes(records))
+    return f"{len(records)} images with hash {_hash_records(records, contents)}"
+
+
+def _version_1_data_digest(datasets: list[str]) -> str:
+    """Version 1 hashed each image's first 16 kB and its size, and masks whatever the model."""
+    with including_masks([name.removesuffix("_proposals") for name in datasets]):
+        records = registered_records(datasets)
+    return (
+        f"{len(records)} pictures with hash {_hash_records(records, map(_head_and_size, records))}"
+    )
+
+
+def _hash_records(records: list[Record], contents: Iterable[tuple[bytes, Any]]) -> str:
+    """Hash records, each with some bytes and a JSON value that stand for its image."""
+    total, encoder = hashlib.sha256(), json.JSONEncoder(sort_keys=True, default=repr)
+    for record, (head, content) in zip(
+        track(records, "Hashing annotations", brief=True), contents, strict=True
+    ):
+        total.update(head + encoder.encode((content, record.get("annotations"))).encode())
         if "proposal_boxes" in record:
             total.update(np.asarray(record["proposal_boxes"]).tobytes())
-    noun = "pictures" if version == 1 else "images"
-    return f"{len(records)} {noun} with hash {total.hexdigest()[:12]}"
+    return total.hexdigest()[:12]
 
 
-def _start(record: Record) -> Any:
+def _head_and_size(record: Record) -> tuple[bytes, int]:
     with open(record["file_name"], "rb") as file:
-        return file.read(16384), file.seek(0, 2)
+        return file.read(16384), file.seek(0, os.SEEK_END)

@@ -22,7 +22,7 @@ _COLOUR = re.compile(r":(\d+,\d+,\d+)?:[^:]*:[^:]*$")  # What follows a name in 
 
 
 def class_key(name: str) -> str:
-    """Equal for names that differ only by case, surrounding white space or Unicode form."""
+    """Return a key that is equal for names that differ only by case, padding or Unicode form."""
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
@@ -51,7 +51,7 @@ def read_names(path: str | Path) -> dict[int, str]:
         lines = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,;\t]+)""", lines[0])
     if any(re.search(r"\{$|=\s*[\[({]", line) for line in lines):
         raise InputError(f"{path} looks like code. Write the class names alone, one a line.")
-    return names_in([_bare(_COLOUR.sub("", line)) for line in lines], path)
+    return names_in([_unquoted(_COLOUR.sub("", line)) for line in lines], path)
 
 
 def names_in(tree: Any, path: str | Path) -> dict[int, str]:
@@ -80,10 +80,10 @@ def names_in(tree: Any, path: str | Path) -> dict[int, str]:
 
 
 def _numbered(lines: list[str]) -> dict[str, str] | None:
-    """The names by number, unless the numbers are part of the names, as in "1 euro", "2 euro"."""
+    """Return the names by number, or None if the numbers are part of them, as in "1 euro"."""
     for pattern in _NUMBERED:
         rows = [row for line in lines if (row := pattern.fullmatch(line))]
-        names = {row["number"]: _bare(row["name"]) for row in rows}
+        names = {row["number"]: _unquoted(row["name"]) for row in rows}
         if rows and len(names) == len(lines):
             is_marked = all(row["mark"].strip(" ") for row in rows)
             is_count = min(map(int, names)) < min(len(names), 2)
@@ -92,6 +92,6 @@ def _numbered(lines: list[str]) -> dict[str, str] | None:
     return None
 
 
-def _bare(text: str) -> str:
+def _unquoted(text: str) -> str:
     text = text.strip().rstrip(",;\t ")
     return text[1:-1] if len(text) > 2 and text[0] + text[-1] in ('""', "''", "“”") else text

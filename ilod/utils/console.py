@@ -3,13 +3,13 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from .paths import text_without_paths
 
@@ -20,26 +20,27 @@ _LOGGERS = "detectron2", "fvcore", "ilod"
 
 
 def say(text: str) -> None:
+    """Print a message to standard error, unless the console is quiet."""
     console.print(text)
 
 
-class _Warnings(logging.Handler):
+class _WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not record.exc_info:  # An error that is on its way up will be shown there.
+        if not record.exc_info:  # The command shows a logged exception when it catches it.
             console.print(f"Warning: {record.getMessage()}", style="yellow")
 
 
 def setup_logging(quiet: bool = False) -> None:
-    """Show warnings only, and leave Detectron2's detail to `logging_to`."""
+    """Show only the loggers' warnings on the console. With `quiet`, show nothing at all."""
     console.quiet = quiet
     logging.raiseExceptions = False  # On a full disk, the log is not the error to report.
     for logger in map(logging.getLogger, _LOGGERS):
         logger.setLevel(logging.INFO)
-        logger.handlers = [_Warnings(logging.WARNING)]
+        logger.handlers = [_WarningHandler(logging.WARNING)]
         logger.propagate = False
 
 
-class _WithoutPaths(logging.Formatter):
+class _PathlessFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return text_without_paths(super().format(record))
 
@@ -49,7 +50,7 @@ def logging_to(path: Path) -> Iterator[None]:
     """Copy the log to a file while the block runs, with no absolute path in it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(_WithoutPaths("[%(asctime)s] %(name)s %(levelname)s: %(message)s"))
+    handler.setFormatter(_PathlessFormatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s"))
     loggers = [] if console.quiet else list(map(logging.getLogger, _LOGGERS))
     for logger in loggers:
         logger.addHandler(handler)
@@ -63,58 +64,77 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 class Meter:
-    """Progress and time left: a bar on a terminal, and an occasional line anywhere else."""
+    """Shows progress and time left: as a bar on a terminal, and as an occasional line elsewhere.
+
+    Args:
+        title: the text beside the bar.
+        total: the number of items.
+        done: the number of items that were finished earlier, as in a resumed training.
+        brief: whether the work is usually short. It then prints nothing unless it takes a while.
+    """
 
     SECONDS_BETWEEN_LINES = 20
     BRIEF_SECONDS = 3
 
     def __init__(self, title: str, total: int, done: int = 0, brief: bool = False) -> None:
-        """Work that is usually `brief` leaves no line behind, unless it takes long."""
-        self.title, self.total, self.first, self.brief = title, total, done, brief
-        self.began = self.shown = time.monotonic()
-        columns = TextColumn("{task.fields[title]}", markup=False), BarColumn(24)
-        status = TextColumn("{task.description}", markup=False)
-        self.bar = Progress(*columns, status, console=console, transient=True)
-        self.task = self.bar.add_task("", total=total, completed=done, title=title)
+        self.brief, self.last_line = brief, time.monotonic()
+        self.interval = self.BRIEF_SECONDS if brief else self.SECONDS_BETWEEN_LINES
+        self.count, self.clock = (
+            MofNCompleteColumn(),
+            TimeRemainingColumn(elapsed_when_finished=True),
+        )
+        columns = TextColumn("{task.description}", markup=False), BarColumn(24), self.count
+        note = TextColumn("{task.fields[note]}", markup=False)
+        self.bar = Progress(*columns, self.clock, note, console=console, transient=True)
+        self.bar.add_task(title, total=total, completed=done, note="")
+        [self.task] = self.bar.tasks
         if console.is_terminal:
             self.bar.start()
 
     def update(self, done: int, note: str = "") -> None:
-        now = time.monotonic()
-        left = (now - self.began) * max(self.total - done, 0) / max(done - self.first, 1)
-        status = f"{done}/{self.total}, {_clock(left)} left{note}"
-        self.bar.update(self.task, completed=done, description=status)
-        if done == self.total:
+        """Set the number of finished items, and a text to show after it, such as ", loss 0.5"."""
+        task, waited = self.task, time.monotonic() - self.last_line
+        self.bar.update(task.id, completed=done, note=note)
+        if done == task.total:
             self.close()
-            if not self.brief or now - self.began > self.BRIEF_SECONDS:
-                say(f"{self.title}: done in {_clock(now - self.began)}{note}")
-        elif not console.is_terminal and now - self.shown > self.SECONDS_BETWEEN_LINES:
-            say(f"{self.title}: {status}")
-            self.shown = now
+            if not self.brief or (task.finished_time or 0) > self.BRIEF_SECONDS:
+                say(f"{task.description}: done in {self.clock.render(task)}{note}")
+        elif not console.is_terminal and waited > self.interval:
+            count, left = self.count.render(task), self.clock.render(task)
+            say(f"{task.description}: {count.plain.strip()}, {left} left{note}")
+            self.last_line += waited
 
     def close(self) -> None:
+        """Remove the bar from the terminal."""
         if console.is_terminal:
             self.bar.stop()
 
 
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
-
-
+@dataclass
 class track:
-    """Wraps something that has a length, and shows the progress of iterating over it."""
+    """Wraps an iterable, and shows a `Meter` while it is iterated over.
 
-    def __init__(self, items: Any, title: str, brief: bool = False) -> None:
-        self.items, self.title, self.brief = items, title, brief
+    Unlike rich's `track`, it keeps the iterable's length, which Detectron2's evaluation needs, and
+    it also reports to a log file.
+
+    Attributes:
+        items: an iterable that has a length.
+        title: the text beside the bar.
+        brief: as for `Meter`.
+    """
+
+    items: Any
+    title: str
+    brief: bool = False
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __iter__(self) -> Iterator:
-        meter = Meter(self.title, len(self), brief=self.brief)
-        try:
+        total = len(self)
+        meter, period = Meter(self.title, total, brief=self.brief), total // 1000 + 1
+        with closing(meter):
             for done, item in enumerate(self.items, 1):
                 yield item
-                meter.update(done)
-        finally:
-            meter.close()
+                if done % period == 0 or done == total:  # An update takes longer than some items.
+                    meter.update(done)

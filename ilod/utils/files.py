@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 _UNFINISHED = ".ilod-unfinished-"
-# A lone escape of `encode`, or else an escape that must not be taken for the start of one.
+# Matches the escape that `encode` gives a stray byte. The group matches other escapes, which stay.
 _NOT_UNICODE = re.compile(rb"\\udc[89a-f][0-9a-f]|(\\ud[89ab]..\\u....|\\.)")
 
 
@@ -34,7 +34,7 @@ class _WriteError(OSError):
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Say which file was being written in an `OSError`, as that of a full disk does not."""
+    """Add `path` to an `OSError` raised in the block, since that of a full disk names no file."""
     try:
         yield
     except (_WriteError, BrokenPipeError):
@@ -116,5 +116,6 @@ def listing(
 
 
 def digest(path: str | Path) -> str:
+    """Return the SHA-256 of a file, in hexadecimal."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class Expendable(Protocol):
+    """An object that holds GPU memory only to save time."""
+
     def release(self) -> bool:
         """Free the GPU memory that this object holds, for good. Return whether it held any."""
 

@@ -11,7 +11,7 @@ __all__ = ["MAX_BYTES", "MAX_PIXELS", "require_modest_yaml", "require_size"]
 MAX_PIXELS = 150_000_000
 MAX_BYTES = {
     "settings": 2**20,  # A config or a data.yaml.
-    "labels": 2**26,  # One picture's labels, or a list of pictures or classes.
+    "labels": 2**26,  # One image's labels, or a list of images or classes.
     "annotations": 2**32,  # A COCO file. LVIS's is 1 GB.
     "weights": 2**34,  # A checkpoint or a proposal file, unpacked.
 }
@@ -20,7 +20,13 @@ _MAX_VALUES = 200_000
 
 
 def require_size(path: str | os.PathLike[str], kind: str, size: int | None = None) -> None:
-    """Refuse a file that is too large for its `kind`, or that is a device or a pipe."""
+    """Refuse a file that is too large, or that is a device or a pipe.
+
+    Args:
+        path: the file.
+        kind: a key of `MAX_BYTES`.
+        size: the size to judge it by, such as its unpacked size; by default its size on disk.
+    """
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"{path} is not a regular file.")
     if (size := os.path.getsize(path) if size is None else size) > MAX_BYTES[kind]:

@@ -43,7 +43,7 @@ def sealed(content: bytes, suffix: str, companion: bytes | None = None) -> bytes
     Args:
         content: the encoded text.
         suffix: that of its file: ".html", ".md" or ".tex".
-        companion: the content of the CSV file beside a page, for which the page then vouches.
+        companion: the content of the CSV file beside a page, whose hash the page then holds too.
 
     Returns:
         The content to write.
@@ -62,7 +62,7 @@ def _is_sealed(path: Path) -> bool:
 
 
 class OwnFiles:
-    """The files that ilod wrote. Each folder's ledger is read once, so use one for each command."""
+    """Tells which files ilod wrote. It reads each ledger once, so make one for each command."""
 
     def __init__(self) -> None:
         self._ledgers: dict[str, dict[str, set[str]]] = {}
@@ -88,13 +88,13 @@ class OwnFiles:
         if path.is_symlink() or not path.is_file():
             return not os.path.lexists(path)
         page = path.with_suffix(".html")
-        vouched = path.suffix == ".csv" and page.is_file() and _is_sealed(page)
-        if vouched and encode(f"CSV {digest(path)}") in page.read_bytes():
+        has_page = path.suffix == ".csv" and page.is_file() and _is_sealed(page)
+        if has_page and encode(f"CSV {digest(path)}") in page.read_bytes():
             return True
         return self.is_recorded(path) or _is_sealed(path)
 
     def require_replaceable(self, paths: Iterable[Path]) -> None:
-        """Raise an `InputError` that names the first of `paths` that is somebody else's."""
+        """Raise an `InputError` that names the first of `paths` that ilod may not replace."""
         for path in paths:
             if not self.is_replaceable(path):
                 raise InputError(
@@ -129,12 +129,12 @@ class OwnFiles:
 
 
 def numbered(path: Path) -> Iterator[Path]:
-    """Yield a.jpg, a-2.jpg, a-3.jpg and so on: the names for a by-product whose own is taken."""
+    """Yield a.jpg, a-2.jpg, a-3.jpg and so on, as names to try for a file whose own is taken."""
     return chain([path], (path.with_stem(f"{path.stem}-{n}") for n in count(2)))
 
 
 def write_once(path: Path, content: bytes) -> None:
-    """Write a file that is the same in every run, which makes its content its own proof."""
+    """Write a file that is the same in every run. Another file of that name is refused."""
     if not (path.is_file() and path.read_bytes() == content):
         OwnFiles().require_replaceable([path])
         write_bytes(path, content)
@@ -186,7 +186,8 @@ def without_drawings(files: list[str], folders: Iterable[str]) -> list[str]:
         The other files, in their order.
     """
     outputs, claimed = OwnFiles(), {path for home in folders for path in earlier_drawings(home)}
-    # The output of `predict --json` lists originals, so a claim needs a namesake to be drawn from.
+    # `predict --json` lists original images in the same form. So a listed file is a drawing only
+    # if another file has its name.
     originals = {os.path.basename(file) for file in files if file not in claimed}
     return [
         file

@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 
 from ilod import InputError
-from ilod.data.holdout import hold_out, source_image
+from ilod.data.holdout import hold_out
+from ilod.data.identity import source_image
 
 
 def record(name, *classes, difficult=0):
@@ -20,7 +21,7 @@ def names(records):
     return [r["file_name"].rpartition("/")[2] for r in records]
 
 
-def test_source_picture():
+def test_source_image():
     digest = "2f319e949748145fb22dcb52bb325a0c"
     for name in ("a.png", f"a_png.rf.{digest}.jpg", f"a_png-rf-{digest}_jpg.rf.{digest}.jpg"):
         assert source_image(f"/d/{name}") == "/d/a.png"
@@ -45,8 +46,8 @@ def test_only_the_seed_decides():
 
 @pytest.mark.parametrize("share", [0.01, 0.99])
 @pytest.mark.parametrize("seed", range(5))
-def test_rare_classes_that_share_pictures_are_on_both_sides(share, seed):
-    # Class i is in pictures i - 1 and i, so the sides must alternate. 0 and 29 have one picture.
+def test_rare_classes_that_share_images_are_on_both_sides(share, seed):
+    # Class i is in images i - 1 and i, so the sides must alternate. 0 and 29 have one image.
     train, val = hold_out([record(f"{i}.jpg", i, i + 1) for i in range(29)], share, seed)
     assert (set(counts(train)), set(counts(val))) == (set(range(30)), set(range(1, 29)))
 
@@ -63,7 +64,7 @@ def test_copies_stay_together_and_count_once():
     assert not {name[0] for name in names(train)} & {name[0] for name in names(val)}
 
 
-def test_a_difficult_box_is_not_a_training_picture():
+def test_a_difficult_box_is_not_a_training_image():
     records = [record("easy", 0), *(record(f"{i}", 0, difficult=1) for i in range(9))]
     assert all("easy" in names(hold_out(records, 0.9, seed)[0]) for seed in range(5))
 

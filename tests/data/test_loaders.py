@@ -8,8 +8,7 @@ from PIL import Image
 
 import tiny
 from ilod import InputError
-from ilod.data import images as pictures
-from ilod.data import load_dataset
+from ilod.data import images, load_dataset
 from ilod.data.loaders import DetectionLoader, TrainLoader
 
 
@@ -60,11 +59,11 @@ def test_boxes_follow_their_objects(tmp_path, flip):
 
 
 def test_the_cache_keeps_its_budget_and_changes_no_batch(records, monkeypatch):
-    reads, read = [], pictures.read_image
-    monkeypatch.setattr(pictures, "read_image", lambda path: reads.append(path) or read(path))
+    reads, read = [], images.read_image
+    monkeypatch.setattr(images, "read_image", lambda path: reads.append(path) or read(path))
     streams = []
-    for pictures_kept in 0, 5, 100:
-        budget = pictures_kept * 64 * 96 * 3
+    for images_kept in 0, 5, 100:
+        budget = images_kept * 64 * 96 * 3
         loader = TrainLoader(tiny.config(values={"ILOD.CACHE_GB": budget / 2**30}), records)
         streams.append([[item["image"] for item in batch] for batch in islice(loader, 40)])
         assert loader.store.used == min(budget, len(records) * 64 * 96 * 3)
@@ -75,7 +74,7 @@ def test_the_cache_keeps_its_budget_and_changes_no_batch(records, monkeypatch):
     assert reads == []
 
 
-def test_detection_batches_cover_each_picture_once_and_pad_none(tmp_path):
+def test_detection_batches_cover_each_image_once_and_pad_none(tmp_path):
     records = []
     for i, size in enumerate([(90, 60), (60, 90), (90, 60), (300, 200), (50, 50)]):
         Image.new("RGB", size).save(path := tmp_path / f"{i}.png")

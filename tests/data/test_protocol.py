@@ -29,7 +29,7 @@ def test_the_voc_splits_have_the_known_sizes_and_only_their_own_labels(voc, refe
         assert not any(box["difficult"] for box in boxes)
 
 
-def test_a_test_split_has_every_picture_and_the_classes_so_far(voc):
+def test_a_test_split_has_every_image_and_the_classes_so_far(voc):
     records = DatasetCatalog.get("voc_2007_test_15+1x5_step2")
     boxes = [box for record in records for box in record["annotations"]]
     assert len(records) == 4952

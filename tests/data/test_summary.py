@@ -14,14 +14,14 @@ def dataset():
         flags = {"difficult": difficult, "iscrowd": iscrowd}
         return {"bbox": [0.0, 0.0, side, side], "category_id": category, **flags}
 
-    pictures = [
+    images = [
         [box(0, 10), box(0, 40), box(1, 100), box(1, 20, difficult=1)],
         [box(0, 50, iscrowd=1), box(1, 30)],
         [],
     ]
     records = [
         {"file_name": f"{i}.jpg", "width": 100 * i, "height": 100, "annotations": annotations}
-        for i, annotations in enumerate(pictures, 1)
+        for i, annotations in enumerate(images, 1)
     ]
     problems = [Problem("1.xml", "box clipped", "object 1")]
     return Dataset(["cat", "dog", "owl"], records, problems, "voc", Path("pets"), None)

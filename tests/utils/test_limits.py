@@ -50,7 +50,7 @@ def test_a_checkpoint_is_judged_by_its_unpacked_size(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [13_000, 60_000])
-def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     def chunk(content):
         return (
             struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))

@@ -9,14 +9,14 @@ from detectron2.structures import BoxMode
 
 from ...checkpoint.pickles import read_pickle
 from ...errors import InputError
-from ...utils.files import replacing
+from ...utils.files import write_bytes
 from .edgeboxes import Proposals
 
 __all__ = ["read_proposals", "write_proposals"]
 
 
 def read_proposals(path: Path) -> dict[str, Proposals]:
-    """By image id, as text."""
+    """Read a proposal file, and return each image's proposals by its id as a string."""
     if not path.is_file():
         raise InputError(f"{path}: there is no such file of proposals.")
     try:
@@ -25,11 +25,11 @@ def read_proposals(path: Path) -> dict[str, Proposals]:
         scores = content["scores" if "scores" in content else "objectness_logits"]
         mode = BoxMode(content.get("bbox_mode", BoxMode.XYXY_ABS))
         rows = zip(ids, content["boxes"], scores, strict=True)
-        return {str(key): _best_first(key, boxes, own, mode) for key, boxes, own in rows}
+        return {str(key): _best_first(key, boxes, values, mode) for key, boxes, values in rows}
     except Exception as error:  # A damaged pickle can raise any.
         raise InputError(
             f'{path} is not a file of proposals, with "ids", "boxes" and "objectness_logits" for '
-            f"each picture: {error}."
+            f"each image: {error}."
         ) from error
 
 
@@ -45,11 +45,11 @@ def _best_first(key: object, boxes: np.ndarray, scores: np.ndarray, mode: BoxMod
 
 
 def write_proposals(path: Path, proposals: Mapping[str, Proposals]) -> None:
+    """Write proposals by image id, in the format that Detectron2 loads."""
     content = {
         "ids": list(proposals),
-        "boxes": [own.boxes for own in proposals.values()],
-        "objectness_logits": [own.scores for own in proposals.values()],
+        "boxes": [x.boxes for x in proposals.values()],
+        "objectness_logits": [x.scores for x in proposals.values()],
         "bbox_mode": BoxMode.XYXY_ABS.value,
     }
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        pickle.dump(content, file, protocol=4)
+    write_bytes(path, pickle.dumps(content, protocol=4))

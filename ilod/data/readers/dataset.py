@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""The types that every reader returns."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,13 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Problem:
-    """Something that was skipped, repaired or is worth a look. `kind` is a fixed phrase."""
+    """Something in a dataset that was skipped, was repaired, or is worth a look.
+
+    Attributes:
+        file: where it was found.
+        kind: one of the fixed phrases that docs/data.md lists.
+        detail: which entry it concerns, in words.
+    """
 
     file: str
     kind: str
@@ -23,10 +29,16 @@ class Problem:
 
 @dataclass
 class Dataset:
-    """One split of a data set.
+    """One split of a dataset.
 
-    `records` are Detectron2's standard dicts. Sizes and boxes (XYXY, 0-based pixels) are those of
-    the picture as displayed, and `category_id` is an index into `class_names`.
+    Attributes:
+        class_names: the names that each "category_id" indexes.
+        records: Detectron2's standard dataset dicts. Sizes and boxes (XYXY, in 0-based pixels) are
+            those of the image as displayed.
+        problems: what was skipped or repaired.
+        format: "voc", "coco" or "yolo".
+        root: the dataset's folder.
+        split: the split's name, or None if the dataset has no splits.
     """
 
     class_names: list[str]

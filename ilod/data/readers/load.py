@@ -1,21 +1,21 @@
-"""Recognising a data set from a path, and reading it."""
+"""Recognising a dataset from a path, and reading it."""
 
-import gc
+import math
 import os
-from itertools import chain
 from pathlib import Path
 
 from ...errors import InputError
+from ...utils.bulk import gc_paused
 from . import coco, voc, yolo
 from .collector import Collector
 from .dataset import Dataset
-from .folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folders, stem, suffix
+from .folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folders, stem, suffix
 from .splits import Layout, Splits, is_split_folder, role
 
 __all__ = ["find_splits", "load_dataset"]
 
 _DEPTH = 3  # Levels searched below and above a path, enough for download/VOCdevkit/VOC2007.
-_INNER_FOLDERS = (*PICTURE_FOLDERS, *LABEL_FOLDERS, "imagesets", "main")
+_INNER_FOLDERS = (*IMAGE_FOLDERS, *LABEL_FOLDERS, "imagesets", "main")
 _EXPECTED = "Expected VOC XML files, a COCO JSON file or a YOLO data.yaml"
 
 
@@ -26,46 +26,38 @@ def load_dataset(
     require_images: bool = True,
     masks: bool = True,
 ) -> Dataset:
-    """Read one split of a VOC, COCO or YOLO data set, or raise `InputError`.
+    """Read one split of a VOC, COCO or YOLO dataset.
 
     Args:
-        path: the data set's folder or one that holds it, its JSON or YAML file, or a split's
-            own folder or list.
+        path: the dataset's folder or one that holds it, its JSON or YAML file, or a split's own
+            folder or list file.
         split: by default the training split, or everything if there are no splits.
-        require_images: if False, a picture may be missing when its annotation gives its size.
+        require_images: if False, an image may be missing when its annotation gives its size.
         masks: if False, segmentations are left out, which is much faster for a large COCO file.
+
+    Returns:
+        The split's class names and records, and the problems that were repaired.
+
+    Raises:
+        InputError: naming the file and the cause, if the dataset cannot be read reliably.
     """
     layout = _recognise(path)
     name = layout.select(split)
-    collector, collecting = Collector(require_images, masks), gc.isenabled()
-    gc.disable()  # Records hold no cycles, and looking for some takes a third of the time.
-    try:
+    collector = Collector(require_images, masks)
+    with gc_paused():
         layout.parts[name].read(collector)
-    finally:
-        (gc.enable if collecting else gc.disable)()
     if not collector.records:
-        raise InputError(f"{path}: {f'split {name}' if name else 'the data set'} has no pictures.")
-    if layout.format != "yolo":
-        _check_units(collector, path)
-    return Dataset(
-        collector.class_names,
-        collector.records,
-        collector.problems,
-        layout.format,
-        Path(layout.root),
-        name or None,
-    )
+        raise InputError(f"{path}: {f'split {name}' if name else 'the dataset'} has no images.")
+    extents = (max(x["bbox"]) for record in collector.records for x in record["annotations"])
+    if layout.format != "yolo" and max(extents, default=math.inf) <= 2:
+        raise InputError(f"{path}: every box lies in the first 2 pixels; give boxes in pixels.")
+    content = collector.class_names, collector.records, collector.problems
+    return Dataset(*content, layout.format, Path(layout.root), name or None)
 
 
 def find_splits(path: str | os.PathLike[str]) -> Splits:
-    """The splits of a data set, and the two to train and validate on by default."""
+    """Return the splits of the dataset at `path`, and the two to train and validate on."""
     return _recognise(path).splits()
-
-
-def _check_units(collector: Collector, path: str | os.PathLike[str]) -> None:
-    boxes = (a["bbox"] for record in collector.records for a in record["annotations"])
-    if (first := next(boxes, None)) and all(max(box) <= 2 for box in chain([first], boxes)):
-        raise InputError(f"{path}: every box lies in the first 2 pixels; give boxes in pixels.")
 
 
 def _recognise(given: str | os.PathLike[str]) -> Layout:
@@ -74,20 +66,20 @@ def _recognise(given: str | os.PathLike[str]) -> Layout:
         raise InputError(f"{given}: no such file or folder.")
     if not os.path.isdir(path):
         return _from_file(path, folders)
-    layout = _from_inside(path, folders) or _at(path, folders) or _below(path, folders)
+    layout = _from_inside(path, folders) or _at_root(path, folders) or _in_subfolders(path, folders)
     if layout is None:
-        raise InputError(f"{given}: no data set found. {_EXPECTED}.")
+        raise InputError(f"{given}: no dataset found. {_EXPECTED}.")
     return layout
 
 
-def _at(folder: str, folders: Folders) -> Layout | None:
-    """The data set whose root is `folder`."""
+def _at_root(folder: str, folders: Folders) -> Layout | None:
+    """Return the layout of the dataset whose root is `folder`, if there is one."""
     return (
         voc.find_listed(folder, folders)
         or yolo.find(folder, folders)
         or coco.find(folder, folders)
-        or (voc.find_loose(folder, folders) if voc.has_xml(folder, folders) else None)
-        or yolo.find_bare(folder, folders)
+        or (voc.find_unlisted(folder, folders) if voc.has_xml(folder, folders) else None)
+        or yolo.find_by_class_list(folder, folders)
     )
 
 
@@ -98,17 +90,17 @@ def _from_file(file: str, folders: Folders) -> Layout:
         return yolo.from_config(file, folders)
     if suffix(file) == ".txt":
         folder = os.path.dirname(file)
-        layout = _from_inside(folder, folders) or _at(folder, folders)
+        layout = _from_inside(folder, folders) or _at_root(folder, folders)
         if layout and (name := layout.match(stem(file))):
             return layout.only(name)
     advice = "Unpack it first" if suffix(file) in (".zip", ".tar", ".gz", ".tgz") else _EXPECTED
-    raise InputError(f"{file}: not a data set. {advice}, and give the folder.")
+    raise InputError(f"{file}: not a dataset. {advice}, and give the folder.")
 
 
 def _from_inside(folder: str, folders: Folders) -> Layout | None:
-    """The data set that a folder such as Annotations/ or valid/images/ is part of.
+    """Return the layout of the dataset that a folder such as valid/images/ is part of.
 
-    If the way up leads through a split's folder, only that split is returned.
+    If the way up leads through a split's folder, the layout has that split only.
     """
     split, start = None, folder
     for _ in range(_DEPTH):
@@ -117,35 +109,33 @@ def _from_inside(folder: str, folders: Folders) -> Layout | None:
             split = name
         elif name.lower() not in _INNER_FOLDERS:
             return None
-        # What a folder holds itself counts before what its parent does, bar VOC's split files.
+        # A dataset in the given folder comes before its parent's, unless VOC split files list it.
         layout = None if split else voc.find_listed(folder, folders)
-        if layout is None and _at(start, folders):
+        if layout is None and _at_root(start, folders):
             return None
-        if layout := layout or _at(folder, folders):
+        if layout := layout or _at_root(folder, folders):
             if split is None:
                 return layout
             for part in sorted(layout.parts, key=lambda part: role(part) != role(split or "")):
-                inside = (
-                    m.removeprefix(folder).split(os.sep) for m in layout.parts[part].members()
-                )
-                if any(split in path for path in inside):
+                paths = layout.parts[part].members()
+                if any(split in path.removeprefix(folder).split(os.sep) for path in paths):
                     return layout.only(part)
     return None
 
 
-def _below(folder: str, folders: Folders) -> Layout | None:
-    """The one data set in a folder's subfolders."""
+def _in_subfolders(folder: str, folders: Folders) -> Layout | None:
+    """Return the layout of the one dataset under `folder`. Several datasets are refused."""
     level = [folder]
     for _ in range(_DEPTH):
         level = [child for parent in level for child in folders.subfolders(parent)]
-        found = [layout for child in level if (layout := _at(child, folders))]
+        found = [layout for child in level if (layout := _at_root(child, folders))]
         if len(found) == 1:
             return found[0]
         if any(layout.format != "voc" or layout.names for layout in found):
             roots = [layout.root for layout in found]
             listed = ", ".join(roots[:5]) + (", ..." if len(roots) > 5 else "")
-            raise InputError(f"{folder}: it holds {len(roots)} data sets; give one: {listed}.")
-        if found:  # Batches of XML files, each in its own folder, are one data set.
-            return voc.find_loose(folder, folders)
+            raise InputError(f"{folder}: it holds {len(roots)} datasets; give one: {listed}.")
+        if found:  # Batches of XML files, each in its own folder, are one dataset.
+            return voc.find_unlisted(folder, folders)
     has_xml = any(folders.files(home, voc.XML) for home in folders.below(folder, 1))
-    return voc.find_loose(folder, folders) if has_xml else None
+    return voc.find_unlisted(folder, folders) if has_xml else None

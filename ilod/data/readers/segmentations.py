@@ -1,18 +1,26 @@
-"""Masks and keypoints in Detectron2's standard form. A ValueError says why one is unusable."""
+"""Checking masks and keypoints. Each function raises a `ValueError` for an unusable value."""
 
 import math
 from typing import Any
 
 from pycocotools import mask as rle_tools
 
-__all__ = ["NO_MASK", "Segmentation", "extent", "keypoints", "segmentation"]
+__all__ = ["NO_MASK", "extent", "keypoints", "segmentation"]
 
-Segmentation = list[list[float]] | dict[str, Any]
 NO_MASK: tuple[Any, ...] = None, [], [[]], {}
 
 
-def segmentation(value: Any, width: int, height: int) -> Segmentation:
-    """The polygons that enclose something, or a compressed RLE whose counts are a string."""
+def segmentation(value: Any, width: int, height: int) -> list | dict:
+    """Bring a COCO segmentation into Detectron2's standard form.
+
+    Args:
+        value: one polygon, a list of polygons, or an RLE.
+        width: of its image.
+        height: of its image.
+
+    Returns:
+        The polygons that enclose an area, or a compressed RLE whose counts are a string.
+    """
     if isinstance(value, dict):
         return _rle(value, width, height)
     if not isinstance(value, list):
@@ -23,8 +31,8 @@ def segmentation(value: Any, width: int, height: int) -> Segmentation:
     raise ValueError("it has no polygon that encloses anything")
 
 
-def extent(value: Any) -> tuple[float, float, float, float]:
-    """The XYXY box around a mask, in any form that `segmentation` takes."""
+def extent(value: Any) -> tuple[float, ...]:
+    """Return the XYXY box around a mask in any form that `segmentation` takes."""
     size = value.get("size") if isinstance(value, dict) else None
     height, width = size if _are_numbers(size) else (0, 0)  # type: ignore[misc]
     if isinstance(mask := segmentation(value, int(width), int(height)), dict):
@@ -35,7 +43,7 @@ def extent(value: Any) -> tuple[float, float, float, float]:
 
 
 def keypoints(value: Any) -> list[float]:
-    """x, y and visibility in turn: 0 for unlabelled, 1 for hidden and 2 for visible."""
+    """Return a checked list of x, y and visibility (0 unlabelled, 1 hidden, 2 visible) in turn."""
     if not _are_numbers(value) or len(value) % 3 or not set(value[2::3]) <= {0, 1, 2}:
         raise ValueError("they are not x, y and a visibility of 0, 1 or 2 in turn")
     return value
@@ -62,10 +70,10 @@ def _is_polygon(points: Any) -> bool:
 def _rle(rle: dict[str, Any], width: int, height: int) -> dict[str, Any]:
     size, counts = [height, width], rle.get("counts")
     if rle.get("size") != size:
-        raise ValueError(f"its size is {rle.get('size')}, and the picture's {size}")
+        raise ValueError(f"its size is {rle.get('size')}, and the image's {size}")
     if isinstance(counts, list) and all(type(run) is int and run >= 0 for run in counts):
         if sum(counts) != width * height:
-            raise ValueError("its runs do not add up to the picture")
+            raise ValueError("its runs do not add up to the image")
         counts = rle_tools.frPyObjects(rle, height, width)["counts"].decode()
     if not (isinstance(counts, str) and counts.isascii()):
         raise ValueError("its counts are neither runs nor a compressed string")

@@ -1,4 +1,4 @@
-"""What a data set's splits are, and which of them train and validate."""
+"""A dataset's splits, and the choice of those to train and validate on."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from .collector import Collector
 
 __all__ = ["WHOLE", "Layout", "Part", "Splits", "is_split_folder", "role"]
 
-WHOLE = ""  # The name of the only part of a data set that has no splits.
+WHOLE = ""  # The name of the only part of a dataset that has no splits.
 
 _WORDS = (
     r"(?P<trainval>train[-_]?val)|(?P<train>train(?:ing)?)"
@@ -21,20 +21,25 @@ _FOLDER = re.compile(rf"(?:{_WORDS})[-_ ]?(?:\d+|set|data|images)?")
 
 
 def role(name: str) -> str | None:
-    """Which of train, trainval, val and test a split's name says that it is."""
+    """Return "train", "trainval", "val" or "test" if a split's name says so, and otherwise None."""
     match = _IN_NAME.search(name.lower())
     return match.lastgroup if match else None
 
 
 def is_split_folder(name: str) -> bool:
+    """Return whether a folder's whole name is that of a split, such as valid or train2017."""
     return _FOLDER.fullmatch(name.lower()) is not None
 
 
 @dataclass(frozen=True)
 class Splits:
-    """The splits found, and the two to use by default, which share no picture.
+    """The splits of a dataset, and the two to use by default, which share no image.
 
-    `note` says why `val` is None although the data set has a split for validation.
+    Attributes:
+        names: all the splits that were found.
+        train: the one to train on, or None if there are no splits or none is meant for that.
+        val: the one to validate on, or None.
+        note: why `val` is None although the dataset has a split for validation.
     """
 
     names: list[str]
@@ -47,17 +52,24 @@ class Part(Protocol):
     """One split in one format."""
 
     def members(self) -> set[str]:
-        """The path of each picture or of its annotation, found without opening a picture."""
+        """Return the path of each image or of its annotation, without opening any image."""
 
     def is_labelled(self) -> bool:
-        """Whether any image has an object."""
+        """Return whether any image has an object."""
 
-    def read(self, collector: Collector) -> None: ...
+    def read(self, collector: Collector) -> None:
+        """Add the split's classes, images and problems to `collector`."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A data set that has been recognised but not yet read."""
+    """A dataset that has been recognised but not yet read.
+
+    Attributes:
+        format: "voc", "coco" or "yolo".
+        root: the dataset's folder.
+        parts: the splits by name. A dataset without splits has the single key `WHOLE`.
+    """
 
     format: str
     root: str
@@ -65,13 +77,15 @@ class Layout:
 
     @property
     def names(self) -> list[str]:
+        """The names of the splits."""
         return [name for name in self.parts if name != WHOLE]
 
     def only(self, name: str) -> "Layout":
+        """Return a layout that has one of the splits alone."""
         return Layout(self.format, self.root, {name: self.parts[name]})
 
     def match(self, split: str) -> str | None:
-        """The split of that name in any case, else the only one that `val`, say, can mean."""
+        """Return the split of this name in any case, or the only one with its role, or None."""
         if split in self.names:
             return split
         found = [name for name in self.names if name.lower() == split.lower()]
@@ -80,7 +94,7 @@ class Layout:
         return found[0] if len(found) == 1 else None
 
     def select(self, split: str | None) -> str:
-        """The key in `parts` of the split asked for; by default, of the one to train on."""
+        """Return the key in `parts` of a split, by default of the one to train on, or raise."""
         name = self._training() if split is None else self.match(split)
         if name is None:
             wanted = "training split" if split is None else f"split {split!r}"
@@ -89,19 +103,18 @@ class Layout:
         return name
 
     def splits(self) -> Splits:
+        """Choose the splits to train and validate on."""
         train = self._training()
         offered = [x for x in map(self._with_role, ("val", "test")) if x and x != train]
         if not (train and offered):
             return Splits(self.names, train or None, None)
-        val = next((name for name in offered if self.parts[name].is_labelled()), offered[0])
-        members = self.parts[val].members()
-        if not (members and self.parts[val].is_labelled()):
-            note = f"{val} has no {'labels' if members else 'pictures'}"
-            return Splits(self.names, train, None, note)
-        if shared := len(members & self.parts[train].members()):
-            note = f"{shared} of the {len(members)} pictures of {val} are in {train} too"
-            return Splits(self.names, train, None, note)
-        return Splits(self.names, train, val)
+        labelled = next((name for name in offered if self.parts[name].is_labelled()), None)
+        val, note = labelled or offered[0], None
+        if not (members := self.parts[val].members()) or not labelled:
+            note = f"{val} has no {'labels' if members else 'images'}"
+        elif shared := len(members & self.parts[train].members()):
+            note = f"{shared} of the {len(members)} images of {val} are in {train} too"
+        return Splits(self.names, train, None if note else val, note)
 
     def _training(self) -> str | None:
         if len(self.parts) == 1:
@@ -113,6 +126,6 @@ class Layout:
         return self._with_role(first) or self._with_role(second) or only_other
 
     def _with_role(self, wanted: str) -> str | None:
-        """The plainest name with that role; of train2014 and train2017, the later."""
+        """Return the shortest name with a role. Of train2014 and train2017, the later wins."""
         names = [name for name in self.names if role(name) == wanted]
         return max(names, key=lambda name: (-len(name), name), default=None)

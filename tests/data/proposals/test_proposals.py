@@ -35,7 +35,7 @@ def test_the_best_box_is_the_object(zoom):
     assert len(boxes) == 5 and (np.diff(scores) <= 0).all()
 
 
-def test_a_blank_picture_is_its_own_proposal():
+def test_a_blank_image_is_its_own_proposal():
     assert EdgeBoxes()(np.zeros((3, 40, 3), np.uint8)).boxes.tolist() == [[0, 0, 40, 3]]
 
 
@@ -61,7 +61,7 @@ def test_a_bad_edge_model_is_named(tmp_path, text):
     if text:
         (tmp_path / "model.yml").write_text(text)
     with pytest.raises(InputError, match=r"model\.yml"):
-        EdgeBoxes(model=str(tmp_path / "model.yml"))
+        EdgeBoxes(model=str(tmp_path / "model.yml"))(rectangle())
 
 
 def test_the_cache_is_detectron2s_format_and_follows_the_settings(scenes, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from PIL import Image
 
 @pytest.fixture
 def tree(tmp_path):
-    """Write {relative path: content} and return the folder. None stands for a 100x50 picture."""
+    """Write {relative path: content} and return the folder. None stands for a 100x50 image."""
 
     def write(files):
         for name, content in files.items():
@@ -21,7 +21,7 @@ def tree(tmp_path):
 
 @pytest.fixture
 def boxes(tmp_path):
-    """A data set as {picture's relative path: [(class, x0, y0, x1, y1)]}."""
+    """A dataset as {image's relative path: [(class, x0, y0, x1, y1)]}."""
 
     def flatten(dataset):
         return {

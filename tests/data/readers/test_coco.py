@@ -46,7 +46,7 @@ def test_other_json_files_are_not_splits(tree):
     files = {f"annotations/{task}_train2017.json": coco() for task in ("instances", "captions")}
     root = tree(files | {"train2017/a.jpg": None, "train2014/a.jpg": None, "notes.json": "{}"})
     assert find_splits(root).names == ["train2017"]
-    with pytest.raises(InputError, match="train2014: no data set found"):
+    with pytest.raises(InputError, match="train2014: no dataset found"):
         load_dataset(root / "train2014")
 
 

@@ -1,4 +1,4 @@
-"""The readers on the reference data sets."""
+"""The readers on the reference datasets."""
 
 import json
 import os

@@ -63,7 +63,7 @@ def test_paths_that_people_give(tree, path, ids):
     assert (dataset.root, dataset.problems) == (root / "VOCdevkit/VOC2007", [])
 
 
-def test_two_data_sets_are_not_guessed_between(tree):
+def test_two_datasets_are_not_guessed_between(tree):
     root = tree(devkit("VOC2007/", train="a") | devkit("VOC2012/", train="a"))
     with pytest.raises(InputError, match=r"give one: .*VOC2007, .*VOC2012"):
         load_dataset(root)
@@ -99,20 +99,20 @@ def test_ids_that_end_like_flags(tree, boxes):
 
 
 @pytest.mark.parametrize(
-    ("annotation", "picture", "own"),
+    ("annotation", "image", "own"),
     [
         ("{}/a.xml", "{}/a.jpg", "valid"),
         ("{}/annotations/a.xml", "{}/images/a.jpg", "valid"),
         ("annotations/{}/a.xml", "images/{}/a.jpg", "images/valid"),
     ],
 )
-def test_split_folders(tree, boxes, annotation, picture, own):
+def test_split_folders(tree, boxes, annotation, image, own):
     for split in ("train", "valid"):
-        root = tree({annotation.format(split): xml(), picture.format(split): None})
+        root = tree({annotation.format(split): xml(), image.format(split): None})
     assert find_splits(root) == Splits(["train", "valid"], "train", "valid")
-    assert boxes(load_dataset(root)) == {picture.format("train"): CAT}
-    assert boxes(load_dataset(root, "val")) == {picture.format("valid"): CAT}
-    assert boxes(load_dataset(root / own)) == {picture.format("valid"): CAT}
+    assert boxes(load_dataset(root)) == {image.format("train"): CAT}
+    assert boxes(load_dataset(root, "val")) == {image.format("valid"): CAT}
+    assert boxes(load_dataset(root / own)) == {image.format("valid"): CAT}
 
 
 def test_cvat_ids_with_folders(tree, boxes):
@@ -138,13 +138,13 @@ def test_labelimg_batches(tree, boxes):
     ]
 
 
-def test_filename_tag_settles_which_picture(tree, boxes):
+def test_filename_tag_settles_which_image(tree, boxes):
     files = {"a.xml": xml(filename="a.png"), "a.jpg": None, "a.png": None}
     dataset = load_dataset(tree(files | {"b.xml": xml(filename="D:\\x\\c.jpg"), "c.jpg": None}))
     assert boxes(dataset) == {"a.png": CAT, "c.jpg": CAT}
 
 
-def test_copied_xml_does_not_take_another_picture(tree):
+def test_copied_xml_does_not_take_another_image(tree):
     files = {"a.xml": xml(filename="a.jpg"), "a.jpg": None, "b.xml": xml(filename="a.jpg")}
     with pytest.raises(InputError, match=r"b\.jpg: image file not found"):
         load_dataset(tree(files))
@@ -216,7 +216,7 @@ def test_normalised_boxes_are_refused(tree):
         load_dataset(tree({"a.xml": xml(("cat", 0.1, 0.1, 0.5, 0.5)), "a.jpg": None}))
 
 
-def test_missing_picture_needs_a_stated_size(tree):
+def test_missing_image_needs_a_stated_size(tree):
     root = tree({"Annotations/a.xml": xml(size=(640, 480))})
     (record,) = load_dataset(root, require_images=False).records
     assert (record["file_name"], record["width"]) == (f"{root}/JPEGImages/a.jpg", 640)
@@ -225,9 +225,9 @@ def test_missing_picture_needs_a_stated_size(tree):
 
 
 @pytest.mark.parametrize(
-    ("path", "cause"), [("gone", "no such"), ("photos", "no data set found"), ("a.zip", "Unpack")]
+    ("path", "cause"), [("gone", "no such"), ("photos", "no dataset found"), ("a.zip", "Unpack")]
 )
-def test_not_a_data_set(tree, path, cause):
+def test_not_a_dataset(tree, path, cause):
     root = tree(devkit(train="a") | {"photos/a.jpg": None, "a.zip": "PK"})
     with pytest.raises(InputError, match=f"{path}: .*{cause}"):
         load_dataset(root / path)

@@ -13,7 +13,7 @@ def single(row=ROW, config=NAMES):
 
 
 @pytest.mark.parametrize(
-    ("picture", "label", "files"),
+    ("image", "label", "files"),
     [
         (
             "images/{}/a.jpg",
@@ -55,17 +55,17 @@ def single(row=ROW, config=NAMES):
     ],
     ids=["ultralytics", "roboflow", "cvat", "darknet", "no-config"],
 )
-def test_layouts(tree, boxes, picture, label, files):
+def test_layouts(tree, boxes, image, label, files):
     for split in ("train", "valid"):
-        root = tree(files | {picture.format(split): None, label.format(split): ROW})
+        root = tree(files | {image.format(split): None, label.format(split): ROW})
     splits = find_splits(root)
     assert len(splits.names) == 2
     assert load_dataset(root).class_names == ["dog", "cat"]
-    assert boxes(load_dataset(root)) == {picture.format("train"): CAT}
-    assert boxes(load_dataset(root, splits.val)) == {picture.format("valid"): CAT}
+    assert boxes(load_dataset(root)) == {image.format("train"): CAT}
+    assert boxes(load_dataset(root, splits.val)) == {image.format("valid"): CAT}
     if "obj.data" not in files:
-        own = (root / picture.format("valid")).parent
-        assert boxes(load_dataset(own)) == {picture.format("valid"): CAT}
+        own = (root / image.format("valid")).parent
+        assert boxes(load_dataset(own)) == {image.format("valid"): CAT}
 
 
 def test_labelimg_folder(tree, boxes):
@@ -117,7 +117,7 @@ def test_names_stay_text(tree):
         (single(config="nc: 2"), r"data\.yaml: `names` must list"),
         (single(config=NAMES + "nc: 3"), r"data\.yaml: nc is 3, but there are 2 names"),
         ({"data.yaml": "train: gone\n" + NAMES}, r"data\.yaml: gone not found"),
-        ({"data.yaml": "train: .\n" + NAMES, "a.jpg": None}, "no picture has a label file"),
+        ({"data.yaml": "train: .\n" + NAMES, "a.jpg": None}, "no image has a label file"),
         (
             {"data.yaml": "train: t.txt\n" + NAMES, "t.txt": "a.jpg"},
             r"t\.txt: image file not found",
