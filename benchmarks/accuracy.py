@@ -17,14 +17,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from detectron2.config import CfgNode
 
 from ilod.cli.guard import plain_errors
+from ilod.commands.run import run_and_report
 from ilod.config.keys import changed
 from ilod.config.loading import load_config
 from ilod.experiment.plan import plan
 from ilod.experiment.provenance import training_inputs
-from ilod.experiment.run import run
 from ilod.methods import get_method
 from ilod.report.series import estimate
-from ilod.report.terminal import cell
+from ilod.report.tables import cell
 from ilod.utils.console import say, setup_logging
 from ilod.utils.files import write_json, write_text
 
@@ -43,14 +43,14 @@ START, END = "<!-- accuracy: {} -->", "<!-- end -->"
 def configure(file: str, method: str, seed: int, out: Path, settings: list[str]) -> CfgNode:
     cfg = load_config(file, [*settings, "ILOD.METHOD", method, "SEED", seed])
     cfg.OUTPUT_DIR = str(out / Path(file).stem / "seed{seed}" / "{method}")
-    stages = plan(cfg)
-    inputs = training_inputs(stages[0].cfg, stages[0].class_names, base=True)
+    trainings = plan(cfg)
+    inputs = training_inputs(trainings[0].cfg, trainings[0].class_names, base=True)
     kind = hashlib.sha256(repr(sorted(inputs.items())).encode()).hexdigest()[:8]
     values: dict[str, Any] = {
-        "ILOD.BASE_DIR": str(out / "bases" / f"{len(stages[0].class_names)}-{kind}")
+        "ILOD.BASE_DIR": str(out / "bases" / f"{len(trainings[0].class_names)}-{kind}")
     }
     if get_method(method).joint:  # Only its last step is in the table, and that needs no other.
-        values["ILOD.STEP"] = len(stages) - 1
+        values["ILOD.STEP"] = len(trainings) - 1
     return changed(cfg, values)
 
 
@@ -60,8 +60,8 @@ def summarize(last_steps: dict[tuple[str, str], dict[int, dict]]) -> list[dict[s
     for (protocol, method), by_seed in last_steps.items():
         row: dict[str, Any] = {"protocol": protocol, "method": method, "seeds": list(by_seed)}
         for key in *METRICS.values(), "AP50_all_point_old", "AP50_all_point_new":
-            found = estimate(step.get(key) for step in by_seed.values())
-            row[key] = found and found._asdict() | {"text": str(found)}
+            value = estimate(step.get(key) for step in by_seed.values())
+            row[key] = value and value._asdict() | {"text": str(value)}
         rows.append(row)
     return rows
 
@@ -109,7 +109,7 @@ def main(argv: list[str] | None = None) -> None:
         last_steps: dict[tuple[str, str], dict[int, dict]] = {}
         for protocol, cfg in jobs:
             say(f"{protocol}, {cfg.ILOD.METHOD}, seed {cfg.SEED}")
-            results = run(cfg, resume=True)
+            results = run_and_report(cfg, resume=True)
             last_steps.setdefault((protocol, cfg.ILOD.METHOD), {})[cfg.SEED] = results["steps"][-1]
             write_json(out / "accuracy.json", summarize(last_steps))
         table = as_markdown(summarize(last_steps))

@@ -21,8 +21,8 @@ import torch
 
 from ilod.cli.guard import plain_errors
 from ilod.commands.demo.scenes import draw_scenes
+from ilod.commands.run import run_and_report
 from ilod.config.loading import SHIPPED, load_config
-from ilod.experiment.run import run
 from ilod.utils.console import setup_logging
 
 SETTINGS = {
@@ -43,14 +43,14 @@ def _protocol(scenes: Path, out: Path) -> None:
     settings = SETTINGS | {"ILOD.PROTOCOL.DATASET": str(scenes), "OUTPUT_DIR": str(out)}
     pairs = [x for pair in settings.items() for x in pair]
     with plain_errors():
-        run(load_config(SHIPPED / "recipes/small.yaml", pairs), resume=True)
+        run_and_report(load_config(SHIPPED / "recipes/small.yaml", pairs), resume=True)
 
 
 def attempt(scenes: Path, out: Path, should_kill: Callable[[float], bool]) -> int | None:
     """Run the protocol in a process until it ends or is to be killed, and give its exit code."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["ilod.experiment.run", "torch._dynamo", "torch.utils.tensorboard"]
+        ["ilod.commands.run", "torch._dynamo", "torch.utils.tensorboard"]
     )
     process = context.Process(target=_protocol, args=(scenes, out))
     process.start()
@@ -93,8 +93,8 @@ def main(argv: list[str] | None = None) -> None:
                 mid_save = ", mid-save" * any(out.glob("*/.ilod-unfinished*"))
                 good = attempt(scenes, out, lambda _: False) == 0 and same_weights(out, whole)
             kills, failures = kills + 1, failures + (not good)
-            verdict = "same weights" if good else "FAILED"
-            print(f"{kills}: killed after {moment:.2f} s{mid_save}: {verdict}", flush=True)
+            outcome = "same weights" if good else "FAILED"
+            print(f"{kills}: killed after {moment:.2f} s{mid_save}: {outcome}", flush=True)
     if failures:
         sys.exit(f"{failures} of {args.kills} resumes failed.")
 

@@ -34,7 +34,7 @@ def report(when: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="voc_2007", help="a data set of VOC's 20 classes")
+    parser.add_argument("--data", default="voc_2007", help="a dataset of VOC's 20 classes")
     parser.add_argument("--iterations", type=int, default=2000)
     args = parser.parse_args()
     setup_logging(quiet=True)
@@ -48,11 +48,11 @@ def main() -> None:
             "OUTPUT_DIR": scratch,
         }
         pairs = [x for pair in settings.items() for x in pair]
-        stages = plan(load_config(SHIPPED / "recipes/small.yaml", pairs))
-        for stage in stages:
-            stage.train()
-            stage.evaluate(stage.cfg.DATASETS.TEST[0])
-            report(stage.title)
+        trainings = plan(load_config(SHIPPED / "recipes/small.yaml", pairs))
+        for training in trainings:
+            training.train()
+            training.evaluate(training.cfg.DATASETS.TEST[0])
+            report(training.title)
 
         longer = {
             "SOLVER.MAX_ITER": args.iterations,
@@ -60,7 +60,7 @@ def main() -> None:
             "DATASETS.TEST": (),
         }
         trainer = IncrementalTrainer(
-            changed(stages[-1].cfg, longer | {"OUTPUT_DIR": f"{scratch}/long"})
+            changed(trainings[-1].cfg, longer | {"OUTPUT_DIR": f"{scratch}/long"})
         )
 
         def every_tenth(trainer: IncrementalTrainer) -> None:

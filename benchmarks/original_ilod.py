@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Section 6.6: the original ILOD's detection time, proposals included, beside Faster ILOD's.
 
-Both take one decoded picture at a time. The recall of EdgeBoxes is measured too.
+Both take one decoded image at a time. The recall of EdgeBoxes is measured too.
 """
 
 import argparse
@@ -37,22 +37,22 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     weights = faster.model.state_dict()
     original.model.load_state_dict({key: weights[key] for key in original.model.state_dict()})
 
-    records = spread(dataset.records, args.pictures)
+    records = spread(dataset.records, args.images)
     propose, count = original.edge_boxes, original.cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
     boxes = [propose(read_image(x["file_name"])).boxes[:count] for x in track(records, "Proposing")]
-    pictures = [read_image(x["file_name"]) for x in spread(records, args.timed)]
+    images = [read_image(x["file_name"]) for x in spread(records, args.timed)]
     runs: list[Runner] = [
         propose,
         lambda pixels: original([pixels]),
         lambda pixels: faster([pixels]),
     ]
-    # A GPU records a graph for each shape of picture, and a CPU needs one call.
+    # A GPU records a graph for each shape of image, and a CPU needs one call.
     on_cpu = faster.cfg.MODEL.DEVICE == "cpu"
-    side_by_side(runs, pictures, 1 if on_cpu else 2 * len(pictures), 1)
-    times = side_by_side(runs, pictures, len(pictures), args.rounds)
+    side_by_side(runs, images, 1 if on_cpu else 2 * len(images), 1)
+    times = side_by_side(runs, images, len(images), args.rounds)
     return {
-        "title": f"{propose}, {sum(map(len, boxes)) / len(boxes):.0f} a picture",
-        "pictures": len(records),
+        "title": f"{propose}, {sum(map(len, boxes)) / len(boxes):.0f} an image",
+        "images": len(records),
         "recall": proposal_recall(records, boxes),
         "device": faster.cfg.MODEL.DEVICE,
         "ms": times,
@@ -66,24 +66,24 @@ def main(argv: list[str] | None = None) -> None:
     option("--split", metavar="S", help="default: the validation split")
     option("--model", metavar="DIR", help="a trained Faster R-CNN, whose weights both then run")
     option("--config-file", default="configs/recipes/paper.yaml", help="else this, heads untrained")
-    option("--pictures", type=int, default=500, metavar="N", help="to measure recall on")
-    option("--timed", type=int, default=20, metavar="N", help="pictures to time")
+    option("--images", "--pictures", type=int, default=500, metavar="N", help="for the recall")
+    option("--timed", type=int, default=20, metavar="N", help="images to time")
     option("--rounds", type=int, default=3, metavar="N")
     option("--set", nargs="+", default=[], metavar="KEY VALUE", help="config keys to change")
     args = parser.parse_args(argv)
-    if min(args.pictures, args.timed, args.rounds) < 1:
-        parser.error("--pictures, --timed and --rounds must be at least 1")
+    if min(args.images, args.timed, args.rounds) < 1:
+        parser.error("--images, --timed and --rounds must be at least 1")
     setup_logging()
     with plain_errors():
-        found = measure(args)
+        measured = measure(args)
     print_table(
-        f"Recall in %, on {found['pictures']} pictures: {found['title']}",
-        list(found["recall"]),
-        [list(found["recall"].values())],
+        f"Recall in %, on {measured['images']} images: {measured['title']}",
+        list(measured["recall"]),
+        [list(measured["recall"].values())],
     )
-    proposals, original, faster = found["ms"]
+    proposals, original, faster = measured["ms"]
     print_table(
-        f"Milliseconds a picture; ours on {found['device']}, the paper's on a Tesla V100",
+        f"Milliseconds an image; ours on {measured['device']}, the paper's on a Tesla V100",
         ["", "EdgeBoxes alone", "original ILOD", "Faster ILOD", "ratio"],
         [
             ["ours", proposals, original, faster, original / faster],

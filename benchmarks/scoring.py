@@ -31,7 +31,7 @@ from ilod.evaluation.retention import Comparison
 
 def dense_scenes(images: int, objects: int = 290) -> tuple[list[Record], Detections]:
     """Make records of two classes on a grid, and detections that find each object and then some."""
-    random, records, found = np.random.default_rng(0), [], []
+    random, records, detections = np.random.default_rng(0), [], []
     classes, rows = np.arange(objects) % 2, np.arange(objects * 3 // 2) % objects
     for image in range(images):
         corners = 40 * np.stack(np.divmod(np.arange(objects), 20), 1) + random.random((objects, 2))
@@ -43,16 +43,16 @@ def dense_scenes(images: int, objects: int = 290) -> tuple[list[Record], Detecti
         records.append({"file_name": f"{image}.jpg", "image_id": image, "annotations": annotations})
         noisy = (boxes[rows] + random.normal(0, 2, (len(rows), 4))).astype(np.float32)
         scores = np.sort(random.random(len(rows)))[::-1]
-        found.append(Detections(np.full(len(rows), image), classes[rows], noisy, scores))
-    return records, Detections.join(found)
+        detections.append(Detections(np.full(len(rows), image), classes[rows], noisy, scores))
+    return records, Detections.join(detections)
 
 
-def score(records: list[Record], found: Detections, rule: str) -> dict[str, float]:
+def score(records: list[Record], detections: Detections, rule: str) -> dict[str, float]:
     """Run the evaluator of an AP rule, with its intervals and error breakdown, for its means."""
     register("dense", records.copy, ["a", "b"], num_base_classes=1, ap_rule=rule)
     evaluator = build_evaluator("dense")
     for image, record in enumerate(records):
-        own = found[found.image == image]
+        own = detections[detections.image == image]
         boxes, scores, classes = map(torch.from_numpy, (own.boxes, own.scores, own.classes))
         instances = Instances((0, 0), pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes)
         evaluator.process([record], [{"instances": instances, "proposal_boxes": boxes}])
@@ -75,16 +75,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, nargs="+", default=[100, 400])
     for images in parser.parse_args().images:
-        records, found = dense_scenes(images)
+        records, detections = dense_scenes(images)
         register("dense", records.copy, ["a", "b"])
         standard = DatasetCatalog.get("dense")
-        truth, proposals = GroundTruth.of(standard), np.split(found.boxes, images)
+        ground_truth, proposals = GroundTruth.of(standard), np.split(detections.boxes, images)
         measures: dict[str, Callable[[], Any]] = {
-            "AP, COCO's rule": partial(score, records, found, "coco"),
-            "AP, VOC's rule": partial(score, records, found, "voc"),
-            "error breakdown": partial(error_breakdown, found, truth, truth.crowd, 1),
+            "AP, COCO's rule": partial(score, records, detections, "coco"),
+            "AP, VOC's rule": partial(score, records, detections, "voc"),
+            "error breakdown": partial(
+                error_breakdown, detections, ground_truth, ground_truth.crowd, 1
+            ),
             "recall": partial(proposal_recall, standard, proposals),
-            "retention": partial(Comparison.of, found, found, truth),
+            "retention": partial(Comparison.of, detections, detections, ground_truth),
         }
         for name, work in measures.items():
             print(f"{images} images, {name}: {measure(work)}", flush=True)

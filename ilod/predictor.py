@@ -25,7 +25,7 @@ from .data.proposals.source import ProposalSource, edge_boxes
 from .data.readers.dataset import Record
 from .evaluation.coco import build_evaluator
 from .evaluation.detections import Detections
-from .evaluation.results import as_row, conditions
+from .evaluation.results import as_scores, conditions
 from .modeling.meta_arch import IncrementalRCNN, build_incremental
 from .utils.console import track
 from .utils.devices import default_device, to_device
@@ -34,10 +34,10 @@ __all__ = ["Detector"]
 
 
 class Detector:
-    """The model of a config's MODEL.WEIGHTS, which is loaded when it is first used.
+    """A trained detector, whose weights are loaded from MODEL.WEIGHTS when it is first used.
 
-    Calling it follows the config's score threshold. `find` and `evaluate` measure, so they use a
-    low one whatever the config says.
+    Calling it follows the config's score threshold. `detect_records` and `evaluate` are for
+    measuring, so they use a low threshold whatever the config says.
     """
 
     def __init__(self, cfg: CfgNode, class_names: Sequence[str]) -> None:
@@ -59,7 +59,7 @@ class Detector:
         Args:
             model: a model folder, a checkpoint or a model-zoo name.
             config: a checkpoint's config file or model-zoo name.
-            class_names: a checkpoint's, as a list or a file.
+            class_names: a checkpoint's class names, as a list or a file.
             settings: config keys and values in turn.
             command: a key that this command would not honour is refused.
         """
@@ -71,6 +71,7 @@ class Detector:
 
     @cached_property
     def model(self) -> IncrementalRCNN:
+        """Return the model, in eval mode."""
         return build_incremental(self.cfg).eval()
 
     @cached_property
@@ -86,58 +87,72 @@ class Detector:
         torch.cuda.empty_cache()
 
     @torch.no_grad()
-    def __call__(self, pictures: Sequence[np.ndarray]) -> list[Instances]:
-        """Detect in (H, W, 3) uint8 RGB pictures. Boxes are in each picture's own pixels."""
-        sizes = self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
-        shapes = {i: resized_shape(x.shape[0], x.shape[1], *sizes) for i, x in enumerate(pictures)}
-        found: dict[int, Instances] = {}
-        for batch in detection_batches(self.cfg, shapes):
-            results = self.model([self._input(pictures[i], shapes[i]) for i in batch])
-            found |= {i: result["instances"] for i, result in zip(batch, results, strict=True)}
-        return [found[i] for i in shapes]
+    def __call__(self, images: Sequence[np.ndarray]) -> list[Instances]:
+        """Detect objects in some images.
 
-    def _input(self, pixels: np.ndarray, shape: tuple[int, int]) -> dict:
+        Args:
+            images: (H, W, 3) uint8 RGB arrays, of any sizes.
+
+        Returns:
+            Each image's `Instances`, in its own pixels, as `DefaultPredictor` gives them.
+        """
+        limits = self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
+        sizes = {i: resized_shape(x.shape[0], x.shape[1], *limits) for i, x in enumerate(images)}
+        instances: dict[int, Instances] = {}
+        for batch in detection_batches(self.cfg, sizes):
+            results = self.model([self._input(images[i], sizes[i]) for i in batch])
+            instances |= {i: result["instances"] for i, result in zip(batch, results, strict=True)}
+        return [instances[i] for i in sizes]
+
+    def _input(self, pixels: np.ndarray, size: tuple[int, int]) -> dict:
         item: dict[str, Any] = {"height": pixels.shape[0], "width": pixels.shape[1]}
         if self.cfg.MODEL.LOAD_PROPOSALS:
             count = self.cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
             boxes = Boxes(torch.from_numpy(self.edge_boxes(pixels).boxes[:count]))
-            boxes.scale(shape[1] / item["width"], shape[0] / item["height"])
-            item["proposals"] = Instances(shape, proposal_boxes=boxes)
+            boxes.scale(size[1] / item["width"], size[0] / item["height"])
+            item["proposals"] = Instances(size, proposal_boxes=boxes)
         pixels = pixels[..., ::-1] if is_reversed(self.cfg.INPUT.FORMAT) else pixels
-        picture = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
-        picture = resize(to_device(picture, self.model.device).permute(2, 0, 1), shape)
-        return item | {"image": picture}
+        image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
+        image = resize(to_device(image, self.model.device).permute(2, 0, 1), size)
+        return item | {"image": image}
 
     @cached_property
     def edge_boxes(self) -> EdgeBoxes:
-        """What gives a Fast R-CNN its proposals in pictures that come without any."""
+        """Return the source of a Fast R-CNN's proposals for images that come without any."""
         return edge_boxes(self.cfg)
 
     def _proposals(self, records: Sequence[Record]) -> ProposalSource:
         return ProposalSource(self.cfg, self.cfg.DATASETS.PROPOSAL_FILES_TEST, lambda: [*records])
 
     @torch.no_grad()
-    def find(self, records: Sequence[Record], title: str) -> Detections:
-        """The detections in the pictures of some records, under a progress bar."""
+    def detect_records(self, records: Sequence[Record], title: str) -> Detections:
+        """Return the detections in some dataset dicts, under a progress bar named `title`."""
         if self.cfg.MODEL.LOAD_PROPOSALS and not all("proposal_boxes" in x for x in records):
             records = self._proposals(records).attach(records)
         numbered = [record | {"image_id": index} for index, record in enumerate(records)]
-        found = [
+        parts = [
             Detections.of(item["image_id"], result["instances"])
             for batch in track(DetectionLoader(self.cfg, numbered), title)
             for item, result in zip(batch, self._measuring_model(batch), strict=True)
         ]
-        return Detections.join(part for own in comm.all_gather(found) for part in own)
+        return Detections.join(part for own in comm.all_gather(parts) for part in own)
 
     def evaluate(self, dataset: str, title: str) -> tuple[dict[str, Any], Detections]:
-        """The results on a registered data set, and the detections that they rest on."""
+        """Evaluate the model on a registered dataset, in every process.
+
+        Args:
+            dataset: the dataset's name.
+            title: the name of the progress bar.
+
+        Returns:
+            The fields of `experiment.results.Scores`, and the detections that were scored.
+        """
         if self.cfg.MODEL.LOAD_PROPOSALS:
             dataset = self._proposals(registered_records([dataset])).register(dataset)
         batches = track(DetectionLoader(self.cfg, registered_records([dataset])), title)
         evaluator = build_evaluator(dataset)
         results = inference_on_dataset(self._measuring_model, batches, evaluator)
-        own = None
-        if results:
-            row = conditions(dataset) | as_row(results) | {"evidence": evaluator.evidence}
-            own = row, evaluator.found
-        return comm.all_gather(own)[0]
+        if not comm.is_main_process():  # Only the main process has the results.
+            return comm.all_gather(None)[0]
+        scores = conditions(dataset) | as_scores(results) | {"evidence": evaluator.evidence}
+        return comm.all_gather((scores, evaluator.detections))[0]

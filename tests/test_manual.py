@@ -33,15 +33,15 @@ def examples(page, language):
 def folder(tmp_path, scenes, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(scenes, "my_data")
-    Path("old_pictures").mkdir()
-    shutil.copy(scenes / "JPEGImages/test_0000.jpg", "old_pictures/a.jpg")
+    Path("old_images").mkdir()
+    shutil.copy(scenes / "JPEGImages/test_0000.jpg", "old_images/a.jpg")
 
 
 def test_the_tutorial(folder):
     for line in "".join(examples("tutorial.md", "console")).splitlines():
         arguments = shlex.split(line)[1:]
         short = {"train": SHORT, "add": SHORT[2:]}.get(arguments[0], [])
-        # An untrained detector finds nothing that could vouch for its retention.
+        # An untrained detector detects nothing to measure retention by.
         gated = "--min-retention" in arguments
         with pytest.raises(SystemExit, match=r"^3$") if gated else contextlib.nullcontext():
             main([*arguments, *short, *(["MODEL.ROI_HEADS.SCORE_THRESH_TEST", "1"] * gated)])

@@ -17,12 +17,13 @@ def test_a_version_1_folder_detects_as_it_did():
     detector = ilod.Detector.open(
         VERSION_1, settings=["ILOD.PRECISION", "fp32", "MODEL.DEVICE", "cpu"]
     )
-    [found] = detector([(np.arange(64 * 96 * 3) % 251).astype(np.uint8).reshape(64, 96, 3)])
+    [detections] = detector([(np.arange(64 * 96 * 3) % 251).astype(np.uint8).reshape(64, 96, 3)])
     expected = json.loads((VERSION_1.parent / "version1_detection.json").read_text())
     assert detector.class_names == ["circle", "cross", "square"]
-    assert [*found.pred_boxes.tensor[0].tolist(), found.scores[0].item()] == pytest.approx(
-        expected, abs=1e-3
-    )
+    assert [
+        *detections.pred_boxes.tensor[0].tolist(),
+        detections.scores[0].item(),
+    ] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_version_1_folder_learns_and_reports(ilod_command, scenes, tmp_path):

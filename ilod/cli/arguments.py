@@ -12,12 +12,12 @@ from ..commands.paper.published import EXPERIMENTS
 
 __all__ = ["parse"]
 
-_DATA = "a VOC, COCO or YOLO data set: its folder, JSON file or data.yaml"
+_DATA = "a VOC, COCO or YOLO dataset: its folder, JSON file or data.yaml"
 _MODEL = "a model folder, a Detectron2 checkpoint (with --config), or a model-zoo name"
 
 
 def parse(argv: list[str]) -> Namespace:
-    """`command` is the command's name. The other attributes are its function's arguments."""
+    """Parse a command line into the `command`'s name and the arguments of its function."""
     parser = ArgumentParser(
         prog="ilod", description="Teach a Detectron2 detector new classes without forgetting."
     )
@@ -40,7 +40,7 @@ def parse(argv: list[str]) -> Namespace:
 
 
 def _is_key(word: str) -> bool:
-    """Whether a word is spelt as a config key, and is not a file such as IMG_1.JPG."""
+    """Return whether a word is spelt as a config key, and is not a file such as IMG_1.JPG."""
     from ..data import IMAGE_SUFFIXES
     from ..data.video import VIDEO_SUFFIXES
 
@@ -49,7 +49,7 @@ def _is_key(word: str) -> bool:
 
 
 def _names(text: str) -> list[str]:
-    """a,b as in a CSV file, so that a name with a comma can be quoted."""
+    """Parse names as a line of CSV, so that a name with a comma can be quoted."""
     names = [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
     if not any(names):
         raise ArgumentTypeError("give class names, such as cat,dog")
@@ -71,7 +71,7 @@ def _count(text: str) -> int:
 
 
 def _level(text: str) -> float:
-    """In percent, from 90, 90% or 0.9."""
+    """Parse 90, 90% or 0.9 as a percentage."""
     value = float(text.removesuffix("%"))
     percent = 100 * value if value <= 1 and not text.endswith("%") else value
     if not 0 <= percent <= 100 or (1 < value < 2 and not text.endswith("%")):
@@ -117,9 +117,7 @@ def _training(parser: ArgumentParser) -> None:
     option("data", metavar="DATA", help=_DATA)
     option("--out", required=True, metavar="DIR", help="the model folder to make")
     option("--classes", type=_names, metavar="A,B", help="use only these classes' labels")
-    option(
-        "--val", metavar="DATA", help="validate on this (default: DATA's split, or a share of it)"
-    )
+    option("--val", metavar="DATA", help="validate on this (default: DATA's split, or part of it)")
     option("--iters", type=_count, metavar="N", help="iterations (default: by the amount of data)")
     option("--seed", type=int, metavar="N", help="default: 0")
     option("--resume", action="store_true", help="go on with an interrupted training")
@@ -153,9 +151,9 @@ def _analyze(parser: ArgumentParser) -> None:
     _model_files(parser)
     option("--split", metavar="S", help="for anchors (default: trainval, or the training split)")
     option("--val-split", metavar="S", help="for recall (default: the validation split)")
-    option("--picture", metavar="NAME", help="the picture to draw (default: a typical one)")
-    option("--limit", type=_count, metavar="N", help="use this many pictures of each split")
-    option("--out", default="output/analysis", metavar="DIR", help="for the picture and the JSON")
+    option("--image", "--picture", metavar="NAME", help="the image to draw (default: typical)")
+    option("--limit", type=_count, metavar="N", help="use this many images of each split")
+    option("--out", default="output/analysis", metavar="DIR", help="for the image and the JSON")
     _json(parser)
     _settings(parser)
 
@@ -178,7 +176,7 @@ def _add(parser: ArgumentParser) -> None:
     _rename(parser)
     option = parser.add_argument
     option("--method", metavar="M", help="completion (default), faster_ilod, mma, ilod or finetune")
-    text = "more pictures to measure forgetting on, labelled or not; may be repeated"
+    text = "more images to measure forgetting on, labelled or not; may be repeated"
     option("--check", action="append", default=[], metavar="PATH", help=text)
     text = "exit with 3 if less than this share of the old detections is kept, as 90 or 0.9"
     option("--min-retention", type=_level, metavar="X", help=text)
@@ -199,8 +197,8 @@ def _eval(parser: ArgumentParser) -> None:
 def _predict(parser: ArgumentParser) -> None:
     _model(parser)
     option = parser.add_argument
-    option("paths", nargs="+", metavar="PATH", help="pictures, videos, or folders of them")
-    option("--out", metavar="DIR", help="for drawn pictures and JSON (default: predictions)")
+    option("paths", nargs="+", metavar="PATH", help="images, videos, or folders of them")
+    option("--out", metavar="DIR", help="for drawn images and JSON (default: predictions)")
     option("--threshold", type=float, metavar="X", help="the lowest score to list and draw")
     _json(parser)
     _settings(parser)
@@ -208,9 +206,8 @@ def _predict(parser: ArgumentParser) -> None:
 
 def _report(parser: ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="folders of results")
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="FILE", help=".html, .csv, .md or .tex"
-    )
+    text = "the file to write: .html, .csv, .md or .tex"
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=text)
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -222,11 +219,11 @@ def _export(parser: ArgumentParser) -> None:
 
 _COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
     "demo": ("See forgetting, and its cure, on drawn scenes.", _demo),
-    "inspect": ("List a data set's classes, counts, box sizes and problems.", _inspect),
+    "inspect": ("List a dataset's classes, counts, box sizes and problems.", _inspect),
     "train": ("Train a first detector.", _train),
-    "add": ("Teach a detector the classes of a data set.", _add),
-    "eval": ("Measure a detector's AP on a data set.", _eval),
-    "predict": ("Detect in pictures and videos.", _predict),
+    "add": ("Teach a detector the classes of a dataset.", _add),
+    "eval": ("Measure a detector's AP on a dataset.", _eval),
+    "predict": ("Detect in images and videos.", _predict),
     "report": ("Make a page or a table of one run or several.", _report),
     "export": ("Write a detector as an ONNX or TorchScript file.", _export),
     "run": ("Run a config's protocol, as train_net.py does.", lambda _: None),

@@ -14,7 +14,9 @@ from typing import Any
 import ilod
 
 from ..errors import Interrupted
-from . import train_net
+from ..report.terminal import print_results
+from ..utils.console import setup_logging
+from . import printing, train_net
 from .arguments import parse
 from .guard import plain_errors
 from .processes import in_every_process
@@ -26,6 +28,7 @@ _PROCESS_OPTIONS = "num_gpus", "num_machines", "machine_rank", "dist_url"
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the `ilod` command with the given arguments, or else with those of the process."""
     argv = sys.argv[1:] if argv is None else argv
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # A file's name need not be valid Unicode.
@@ -36,13 +39,13 @@ def main(argv: list[str] | None = None) -> None:
     if "rename" in arguments:
         arguments["rename"] = dict(arguments["rename"] or ())
     with plain_errors():
-        from ..utils.console import setup_logging
-
         setup_logging()
+        if arguments["command"] not in ("inspect", "report"):  # These two work without PyTorch.
+            ilod.require_detectron2()
         command = globals()[f"_{arguments.pop('command')}"]
-        where = {key: arguments.pop(key) for key in _PROCESS_OPTIONS if key in arguments}
-        if where:
-            in_every_process(partial(command, **arguments), arguments["settings"], **where)
+        processes = {key: arguments.pop(key) for key in _PROCESS_OPTIONS if key in arguments}
+        if processes:
+            in_every_process(partial(command, **arguments), arguments["settings"], **processes)
         else:
             with _sigterm_as_ctrl_c():
                 command(**arguments)
@@ -70,9 +73,7 @@ def _print_json(value: Any) -> None:
 
 
 def _demo(out: Path, settings: list[str]) -> None:
-    ilod.require_detectron2()
     from ..commands.demo.run import run_demo
-    from ..report.terminal import print_results
 
     runs, (comparison, page) = run_demo(out, settings)
     print_results(runs)
@@ -83,7 +84,6 @@ def _inspect(
     data: str, split: str | None, new: list[str] | None, json: bool, **model: str | None
 ) -> None:
     from ..data.summary import inspect_dataset
-    from .printing import print_summary
 
     if model["model"]:
         detector = ilod.Detector.open(**model)
@@ -94,58 +94,47 @@ def _inspect(
         raise ilod.InputError("--config and --class-names describe a --model; give that too.")
     else:
         summary = inspect_dataset(data, split, new)
-    (_print_json if json else print_summary)(summary)
+    (_print_json if json else printing.print_summary)(summary)
 
 
 def _analyze(json: bool, **arguments: Any) -> None:
-    ilod.require_detectron2()
     from ..commands.analyze.rpn import analyze
-    from .printing import print_analysis
 
-    (_print_json if json else print_analysis)(analyze(**arguments))
+    (_print_json if json else printing.print_analysis)(analyze(**arguments))
 
 
 def _paper(**arguments: Any) -> None:
-    ilod.require_detectron2()
     from ..commands.paper.reproduce import reproduce
-    from .printing import print_comparison
 
-    print_comparison(reproduce(**arguments))
+    printing.print_comparison(reproduce(**arguments))
 
 
 def _train(**arguments: Any) -> None:
-    from .printing import print_outcome
-
-    print_outcome(ilod.train(**arguments))
+    printing.print_outcome(ilod.train(**arguments))
 
 
 def _add(min_retention: float | None, **arguments: Any) -> None:
     results = ilod.add(**arguments)
     from ..commands.comparison import shortfalls
-    from .printing import print_outcome
 
-    print_outcome(results)
+    printing.print_outcome(results)
     if min_retention and (causes := shortfalls(results["retention"], min_retention)):
         print(f"Retention is not {min_retention:g}%: {'; '.join(causes)}.", file=sys.stderr)
         sys.exit(BELOW_MIN_RETENTION)
 
 
-def _eval(json: bool, ap_rule: str | None, **arguments: Any) -> None:
-    from .printing import print_evaluation
-
-    arguments |= {"ap_rule": ap_rule} if ap_rule else {}
-    (_print_json if json else print_evaluation)(ilod.evaluate(**arguments))
+def _eval(json: bool, **arguments: Any) -> None:
+    (_print_json if json else printing.print_evaluation)(ilod.evaluate(**arguments))
 
 
 def _predict(json: bool, out: str | None, **arguments: Any) -> None:
-    ilod.require_detectron2()
     from ..commands.predict import stream_predictions
     from ..evaluation.retention import CONFIDENT
-    from .predictions import print_entries
 
     out, threshold = out or (None if json else "predictions"), arguments["threshold"]
+    min_score = CONFIDENT if threshold is None else threshold
     with closing(stream_predictions(out=out, **arguments)) as entries:
-        failed = print_entries(entries, CONFIDENT if threshold is None else threshold, out, json)
+        failed = printing.print_predictions(entries, min_score, out, json)
     if failed:
         sys.exit(f"Error: {failed} of the files could not be read.")
 

@@ -1,20 +1,17 @@
 """The commands' results, for a person to read."""
 
+import sys
 import textwrap
 from collections import Counter
-from decimal import Decimal
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..commands.paper.published import ANCHORS, UNLABELLED
-from ..report.terminal import (
-    INTERVALS,
-    ap_unit,
-    print_errors,
-    print_results,
-    print_table,
-    supported,
-)
+from ..experiment.results import Retention, Scores
+from ..report import tables
+from ..report.terminal import print_results, print_table
+from ..utils.files import listing
 
 __all__ = [
     "print_analysis",
@@ -29,22 +26,21 @@ _PROBLEMS_SHOWN = 30
 
 
 def print_summary(summary: dict[str, Any]) -> None:
-    split = (
-        f", split {summary['split']} of {', '.join(summary['splits'])}" if summary["split"] else ""
-    )
+    """Print what `inspect_dataset` returns."""
+    split = f", split {summary['split']} of {', '.join(summary['splits'])}"
     sides = " x ".join(
         f"{x['min']:g}" if x["min"] == x["max"] else f"{x['min']:g}-{x['max']:g}"
         for x in summary["image_sizes"].values()
     )
-    print(f"{summary['root']}: {summary['format'].upper()}{split}")
+    print(f"{summary['root']}: {summary['format'].upper()}{split if summary['split'] else ''}")
     print(
-        f"{summary['total_images']} pictures of {sides} pixels, {summary['background_images']} of "
+        f"{summary['total_images']} images of {sides} pixels, {summary['background_images']} of "
         f"them without a box; {summary['boxes']} boxes"
     )
     counts, sizes = ["images", "boxes", "difficult", "crowd"], ["min", "median", "max"]
     print_table(
         "Classes; a box's size is the side of a square of its area, in pixels",
-        ["class", "pictures", *counts[1:], "smallest", "median", "largest"],
+        ["class", "images", *counts[1:], "smallest", "median", "largest"],
         (
             [name, *map(x.get, counts), *map(x["box_sizes"].get, sizes)]
             for name, x in summary["classes"].items()
@@ -71,7 +67,7 @@ def _print_unlabelled(summary: dict[str, Any]) -> None:
         rows["the paper, section 6.5"] = published
     print_table(
         f"If only {', '.join(summary['new'])} were labelled",
-        ["counted", "pictures", "labelled", "unlabelled", "unlabelled %", "of classes"],
+        ["counted", "images", "labelled", "unlabelled", "unlabelled %", "of classes"],
         ([name, *(_exact(row.get(key)) for key in keys)] for name, row in rows.items()),
     )
     for title, counts in [
@@ -84,11 +80,12 @@ def _print_unlabelled(summary: dict[str, Any]) -> None:
 
 
 def _exact(value: Any, digits: int = 2) -> Any:
-    """A fraction to more digits than a table gives it by default."""
-    return Decimal(f"{value:.{digits}f}") if isinstance(value, float) else value
+    """Format a float to more digits than a table gives it by default."""
+    return f"{value:.{digits}f}" if isinstance(value, float) else value
 
 
 def print_analysis(results: dict[str, Any]) -> None:
+    """Print what `analyze` returns, beside the counts of the paper's Figure 3."""
     titles = {
         "anchors": "all",
         "positives_if_all_labelled": "positive, were the old classes labelled",
@@ -105,20 +102,20 @@ def print_analysis(results: dict[str, Any]) -> None:
     ]
     rates = [results[rate], results[rate], *(x[rate] for x in ANCHORS.values())]
     print_table(
-        f"Anchors in {images} pictures labelled for {', '.join(results['new'])}, "
-        "beside the one picture of the paper's Figure 3",
-        ["anchors", "in all", "per picture", *(f"paper, {name} new" for name in ANCHORS)],
+        f"Anchors in {images} images labelled for {', '.join(results['new'])}, "
+        "beside the one image of the paper's Figure 3",
+        ["anchors", "in all", "per image", *(f"paper, {name} new" for name in ANCHORS)],
         [*rows, ["false-negative rate, % of negatives", *(_exact(x, 3) for x in rates)]],
     )
     print(
-        f"\n{results['images_with_false_negatives']} pictures have false negatives. Of the "
-        f"{results['sampled_negatives'] / images:.0f} negatives drawn from a picture, "
+        f"\n{results['images_with_false_negatives']} images have false negatives. Of the "
+        f"{results['sampled_negatives'] / images:.0f} negatives drawn from an image, "
         f"{results['sampled_false_negatives'] / images:.3f} are false on average."
     )
     if recall := results.get("recall"):
         by_name = {f"{x} classes, {y}": recall[y][x] for x in ("old", "new") for y in recall}
         print_table(
-            f"The RPN's recall in %, on {results['recall_images']} pictures",
+            f"The RPN's recall in %, on {results['recall_images']} images",
             ["objects", *next(iter(by_name.values()))],
             ([name, *row.values()] for name, row in by_name.items()),
         )
@@ -127,10 +124,11 @@ def print_analysis(results: dict[str, Any]) -> None:
 
 
 def print_comparison(results: dict[str, Any]) -> None:
+    """Print what `reproduce` returns: our scores beside the published ones."""
     for table in results["tables"]:
         proposals = f"; original_ilod with {table['proposals']}" if table["proposals"] else ""
         print_table(
-            f"{table['recipe']} (AP: {ap_unit([table['ap_rule']])}){proposals}",
+            f"{table['recipe']} (AP: {tables.ap_unit(table['ap_rule'])}){proposals}",
             ["figure", "ours", "published"],
             (list(map(_exact, row.values())) for row in table["rows"]),
         )
@@ -138,73 +136,61 @@ def print_comparison(results: dict[str, Any]) -> None:
 
 
 def print_evaluation(results: dict[str, Any]) -> None:
-    titles = {
-        "AP50": "AP50",
-        "AP50_all_point": "AP50, all-point",
-        "AP75": "AP75",
-        "AP": "AP50 to 95",
-    }
-    keys, evidence = [key for key in titles if key in results], results["evidence"]
-    rows = [
-        [name, own["objects"], *(supported(results, key, name) for key in keys)]
-        for name, own in evidence["per_class"].items()
-    ]
-    rows.append(["mean", evidence["all"]["objects"], *(supported(results, key) for key in keys)])
-    print_table(
-        f"AP ({ap_unit([results.get('ap_rule', 'voc')])}), on {results['images']} images"
-        + (f" of {results['split']}" if results["split"] else "")
-        + ("" if results["held_out"] else " that the model was TRAINED ON: not its accuracy"),
-        ["class", "objects", *map(titles.__getitem__, keys)],
-        rows,
-    )
-    print(INTERVALS)
-    print_errors({"": results})
-    if results.get("mask_AP50") is not None:
-        print(f"\nMasks: AP50 {results['mask_AP50']:.1f}, AP50 to 95 {results['mask_AP']:.1f}")
+    """Print what `ilod.evaluate` returns."""
+    scores, where = Scores.model_validate(results), f"on {results['images']} images"
+    if results["split"]:
+        where += f" of {results['split']}"
+    if not results["held_out"]:
+        where += " that the model was TRAINED ON: not its accuracy"
+    print_table(*tables.metric_table(scores, where))
+    print_table(*tables.error_table([tables.ScoredModel("", [scores])]))
+    if scores.mask_AP50 is not None:
+        print(f"\nMasks: AP50 {scores.mask_AP50:.1f}, AP50 to 95 {scores.mask_AP:.1f}")
 
 
-def print_predictions(entries: list[dict], threshold: float | None, out: str | None) -> None:
-    lowest = 0.5 if threshold is None else threshold
-    found = Counter(
-        x["class"] for entry in entries for x in entry["detections"] if x["score"] >= lowest
-    )
-    title = f"Detections from score {lowest:g} in {len(entries)} pictures"
-    print_table(title, ["class", "count"], found.most_common())
-    print(f"\nThe drawn pictures and predictions.json are in {out}")
+def print_predictions(
+    entries: Iterable[dict[str, Any]], min_score: float, out: str | None, as_json: bool
+) -> int:
+    """Print the entries of `ilod predict` as JSON while they come, or else count their detections.
+
+    Args:
+        entries: one for each image and video frame. None is kept in memory.
+        min_score: the lowest score that is counted.
+        out: the folder that the drawings went to.
+        as_json: whether to print the entries themselves.
+
+    Returns:
+        The number of files that could not be read.
+    """
+    counts: Counter[str] = Counter()
+    images = failed = 0
+    with listing(sys.stdout.write if as_json else lambda _: None, ensure_ascii=True) as add:
+        for entry in entries:
+            if as_json:
+                add(entry)
+            images, failed = images + ("error" not in entry), failed + ("error" in entry)
+            counts.update(x["class"] for x in entry["detections"] if x["score"] >= min_score)
+    if not as_json:
+        title = f"Detections from score {min_score:g} in {images} images"
+        print_table(title, ["class", "count"], counts.most_common())
+        print(f"\nThe drawn images and predictions.json are in {out}")
+    return failed
 
 
 def print_outcome(results: dict[str, Any]) -> None:
-    """Of `train` and `add`."""
+    """Print what `ilod.train` or `ilod.add` returns, and how to use the model."""
     if results["steps"]:
         print_results([results])
     else:
         print("There were too few objects to hold any out, so there is no AP.")
-    if retention := results.get("retention"):
-        seen = [(name, x) for name, x in retention["per_class"].items() if x["detections"]]
-        keys = "retention", "detections", "taken_over", "added"
-        print_table(
-            f"Retention, in {retention['pictures']} images kept out of the training",
-            ["class", "retention, %", "old detections", "taken over", "added"],
-            ([name, *map(x.get, keys)] for name, x in [*seen, ("all", retention)]),
-        )
-        print("Retention is kept / (old + added). Added: new detections in old-only images.")
-        if retention["trial"]:
-            print("It is a trial model's. To measure the saved one, pass --check with old images.")
-        if "mask_iou" in retention:
-            print(
-                f"\nTheir masks have a mean IoU of {retention['mask_iou']:.3f} with the old ones."
-            )
-        if retention["unseen"]:
-            text = (
-                f"Nothing vouches for {', '.join(retention['unseen'])}: the old model finds none "
-                "in these images. Pass --check with images that show them."
-            )
-            print("\n" + textwrap.fill(text, 100))
+    if "retention" in results:
+        retention = Retention.model_validate(results["retention"])
+        print_table(*tables.retention_table(retention))
+        for note in tables.retention_notes(retention):
+            print(f"\n{textwrap.fill(note, 100)}")
     folder = Path(results["file"]).parent
-    print(
-        f"\nThe model is in {folder}"
-        + (f"; see {results['report']}" if "report" in results else "")
-    )
+    report = f"; see {results['report']}" if "report" in results else ""
+    print(f"\nThe model is in {folder}{report}")
     print(f"To use it with Detectron2 alone:\n\n{textwrap.indent(_usage(folder, results), '    ')}")
 
 

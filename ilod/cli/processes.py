@@ -1,12 +1,14 @@
 """Running a command in as many processes as its options or torchrun ask for."""
 
-import contextlib
+import io
 import os
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import partial
 
-from .. import require_detectron2
 from ..errors import InputError
+from ..utils.console import setup_logging
 from .guard import plain_errors
 
 __all__ = ["in_every_process"]
@@ -20,8 +22,16 @@ def in_every_process(
     machine_rank: int = 0,
     dist_url: str = "auto",
 ) -> None:
-    """Only the first process prints. `command` must be picklable."""
-    require_detectron2()
+    """Run a command in every process, of which only the first prints.
+
+    Args:
+        command: a picklable function.
+        settings: the user's config keys and values in turn, which may choose the device.
+        num_gpus: the number of processes on each machine.
+        num_machines: the number of machines.
+        machine_rank: this machine's index among them.
+        dist_url: the address of the first machine, or "auto" if there is only one.
+    """
     from ..engine.launch import launch
     from ..utils.devices import chosen_device
 
@@ -44,12 +54,7 @@ def in_every_process(
 def _quietly_unless_first(command: Callable[[], None]) -> None:
     from detectron2.utils import comm
 
-    from ..utils.console import setup_logging
-
-    with plain_errors(), contextlib.ExitStack() as stack:
-        setup_logging(quiet=not comm.is_main_process())
-        if not comm.is_main_process():
-            stack.enter_context(
-                contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w")))
-            )
+    is_first = comm.is_main_process()
+    setup_logging(quiet=not is_first)
+    with plain_errors(), redirect_stdout(sys.stdout if is_first else io.StringIO()):
         command()

@@ -5,6 +5,8 @@ from functools import partial
 
 from .. import require_detectron2
 from ..errors import InputError
+from ..report.terminal import print_results
+from ..utils.console import say
 from .guard import plain_errors
 from .processes import in_every_process
 
@@ -20,6 +22,7 @@ Change some keys:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run a config's protocol with the given arguments, or else with those of the process."""
     with plain_errors():
         require_detectron2()
         from detectron2.engine import default_argument_parser
@@ -29,18 +32,16 @@ def main(argv: list[str] | None = None) -> None:
         args = parser.parse_args(argv)
         if not args.config_file:
             raise InputError("Name a config with --config-file, such as configs/voc/15+5.yaml.")
-        where = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url
-        in_every_process(partial(_work, args), args.opts, *where)
+        processes = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url
+        in_every_process(partial(_work, args), args.opts, *processes)
 
 
 def _work(args: Namespace) -> None:
+    from ..commands.run import run_and_report
     from ..config.loading import load_config
-    from ..experiment.run import run
-    from ..report.terminal import print_results
-    from ..utils.console import say
 
     cfg = load_config(args.config_file, args.opts)
-    results = run(cfg, resume=args.resume, eval_only=args.eval_only)
+    results = run_and_report(cfg, resume=args.resume, eval_only=args.eval_only)
     if results["steps"]:
         print_results([results])
         say("\nSaved " + " and ".join(results[key] for key in ("file", "report") if key in results))

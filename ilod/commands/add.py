@@ -1,6 +1,5 @@
-"""`ilod add`: teach a trained detector the classes of a data set, and measure what it forgot."""
+"""`ilod add`: teach a trained detector the classes of a dataset, and measure what it forgot."""
 
-import json
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
@@ -19,15 +18,15 @@ from ..engine.launch import any_process
 from ..errors import InputError
 from ..experiment.locks import locked
 from ..experiment.plan import require_choices
-from ..experiment.results import publish
+from ..experiment.results import Results
 from ..methods import get_method
 from ..predictor import Detector
 from ..utils.console import say
-from ..utils.files import write_json
-from .comparison import JudgedSet, judge, read_check, sets_to_judge
-from .name_check import review
+from .comparison import ComparisonSet, compare_models, comparison_sets, read_check
+from .name_check import check_names
 from .recipes import for_adding
-from .train import AP_RULE, as_settings, following, lesson_stage, outcome, require_own_folder
+from .run import publish
+from .train import AP_RULE, as_settings, describe, require_own_folder
 from .training_data import TrainingData, prepare_training_data
 
 __all__ = ["add"]
@@ -59,19 +58,20 @@ def add(
         data: a VOC, COCO or YOLO dataset that is annotated for the new classes.
         out: the model folder to create. It must not hold another model.
         config: a checkpoint's config file or model-zoo name.
-        class_names: a checkpoint's, as a list or a file.
-        classes: those whose labels to use; by default all.
-        method: one of `ilod.methods`.
-        rename: new names for the data's classes, by their own.
+        class_names: a checkpoint's class names in order, as a list or a file of one a line.
+        classes: the classes whose annotations to use; by default all that have a box.
+        method: the name of a registered method; by default "completion".
+        rename: new names for the data's classes, such as {"automobile": "car"}.
         check: datasets or folders of images that show the old classes. They are not trained on.
         val: a dataset to validate on, in place of the data's own split or a held-out share.
         iters: the number of iterations; by default it follows the amount of data.
-        seed: for the training and the held-out share.
-        resume: go on with an interrupted training.
-        settings: config keys and values in turn.
+        seed: the random seed for the training and the held-out share.
+        resume: continue an interrupted training.
+        settings: config keys and values in turn, such as ["SOLVER.BASE_LR", 0.001].
 
     Returns:
-        The contents of results.json: AP by class, and the retention of the old detections.
+        The contents of results.json: AP by class, and the retention of the old detections. The
+        paths of that "file" and of any "report" are added.
     """
     settings = as_settings(
         settings, {"SOLVER.MAX_ITER": iters, "SEED": seed, "ILOD.METHOD": method}
@@ -93,7 +93,7 @@ def add(
 
     seen = seen_by(files.cfg.MODEL.WEIGHTS)
     checks = {str(path): read_check(path, rename or {}) for path in check}
-    lesson = prepare_training_data(
+    prepared = prepare_training_data(
         data,
         old_classes=files.class_names,
         classes=classes,
@@ -103,50 +103,49 @@ def add(
         seen=seen,
         seed=cfg.SEED,
     )
-    lesson.announce()
+    prepared.announce()
 
-    sets = sets_to_judge(lesson, checks, seen)
-    values = following(cfg, lesson, data, settings, may_grow=False)
+    sets = comparison_sets(prepared, checks, seen)
+    values = prepared.needed_settings(cfg, data, settings, may_grow=False)
     cfg, deployed = changed(cfg, values), changed(files.cfg, values)
     override(deployed, settings)
-    stage = lesson_stage(f"Training ({cfg.ILOD.METHOD})", cfg, lesson, out, deployed=deployed)
-    # What the old model finds at its own input size is what the new one must keep.
+    training = prepared.training(f"Training ({cfg.ILOD.METHOD})", cfg, out, deployed=deployed)
+    # What the old model detects at its own input size is what the new one must keep.
     old = Detector(changed(cfg, {"INPUT": files.cfg.INPUT}), files.class_names)
 
     def prepare() -> None:
-        lesson.save_split(stage.folder.split)
-        for note in review(old, lesson, out / "old_model.jpg"):
+        prepared.save_split(training.folder.split)
+        for note in check_names(old, prepared, out / "old_model.jpg"):
             logger.warning("%s", note)
         old.release()
 
     with locked(out):
-        trained = stage.train(resume, prepare)
-        if sets or lesson.trial is None:
-            verdict = judge(old, stage.detector(), sets, out)
+        trained = training.train(resume, prepare)
+        results = describe(training)
+        if sets or prepared.trial is None:
+            compare_models(old, training.detector(), sets, results, out)
         else:
-            verdict = _judge_by_trial(old, cfg, lesson.trial, out, again=trained)
-        return publish(out, outcome(stage, cfg.ILOD.METHOD) | verdict)
+            results = _compare_trial(old, cfg, prepared.trial, results, out, again=trained)
+        return publish(out, results)
 
 
-def _judge_by_trial(
-    old: Detector, cfg: CfgNode, trial: TrainingData, out: Path, again: bool
-) -> dict[str, Any]:
-    """Retention on a model's own training images would flatter it.
+def _compare_trial(
+    old: Detector, cfg: CfgNode, trial: TrainingData, results: Results, out: Path, again: bool
+) -> Results:
+    """Measure retention when every image was trained on, which would flatter the saved model.
 
-    So where every image was trained on, a second model is trained without some, measured on those,
-    and deleted.
+    A second model is trained without some of the images, measured on those, and deleted.
     """
     stored, folder = out / "trial.json", out / ".trial"
     if not any_process(again or not stored.is_file()):
-        return json.loads(stored.read_bytes())
+        return Results.load(stored)
     say(f"Training once more without {len(trial.val)} images, to measure retention on those.")
-    stage = lesson_stage("Trial", changed(cfg, {"ILOD.PROTOTYPE_BATCHES": 0}), trial, folder)
-    stage.train(resume=True)
-    held = JudgedSet("held-out images", trial.val, trial.labelled, scored=False)
-    verdict = judge(old, stage.detector(), [held], out)
-    verdict["retention"]["trial"] = True
+    training = trial.training("Trial", changed(cfg, {"ILOD.PROTOTYPE_BATCHES": 0}), folder)
+    training.train(resume=True)
+    held_out = ComparisonSet("held-out images", trial.val, trial.labelled, scored=False)
+    compare_models(old, training.detector(), [held_out], results, out, trial=True)
     comm.synchronize()
+    results.save(stored)
     if comm.is_main_process():
-        write_json(stored, verdict)
         shutil.rmtree(folder)
-    return verdict
+    return results

@@ -1,4 +1,4 @@
-"""What a model gained and lost by `ilod add`, on pictures that it was not trained on."""
+"""Measuring what a model gained and lost by `ilod add`, on images that it was not trained on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,23 +17,22 @@ from ..data.readers.images import image_size
 from ..data.seen import Seen
 from ..errors import InputError
 from ..evaluation.detections import Detections, GroundTruth
-from ..evaluation.results import with_forgetting, without_thin_means
 from ..evaluation.retention import Comparison
+from ..experiment.results import Results, Retention, StepScores, add_forgetting
 from ..predictor import Detector
 from ..report.images import save_regressions
 from ..utils.console import say
 from ..utils.paths import portable
-from .datasets import labelled_classes, load_for_testing, with_groups
-from .inputs import find_files
+from .datasets import find_files, labelled_classes, load_for_testing, with_groups
 from .training_data import TrainingData
 
-__all__ = ["JudgedSet", "judge", "read_check", "sets_to_judge", "shortfalls"]
+__all__ = ["ComparisonSet", "compare_models", "comparison_sets", "read_check", "shortfalls"]
 
-_ENOUGH_DETECTIONS = 10
+_MIN_DETECTIONS = 10  # A class with fewer cannot fail --min-retention by itself.
 
 
 @dataclass
-class JudgedSet:
+class ComparisonSet:
     """Images on which the old and the new model are compared."""
 
     title: str
@@ -43,7 +42,7 @@ class JudgedSet:
 
 
 def read_check(path: str | Path, rename: Mapping[str, str]) -> Dataset:
-    """A data set's validation split, or else the pictures under `path`, with no labels."""
+    """Read a --check path: a dataset's validation split, or else unlabelled images."""
     try:
         find_splits(path)
     except InputError:
@@ -52,97 +51,110 @@ def read_check(path: str | Path, rename: Mapping[str, str]) -> Dataset:
             {"file_name": name, "image_id": name, "width": w, "height": h, "annotations": []}
             for name, (w, h) in sizes.items()
         ]
-        return Dataset([], records, [], "pictures", Path(path), None)
+        return Dataset([], records, [], "images", Path(path), None)
     return load_for_testing(path, None, rename)
 
 
-def sets_to_judge(
-    lesson: TrainingData, checks: Mapping[str, Dataset], seen: Seen
-) -> list[JudgedSet]:
+def comparison_sets(
+    prepared: TrainingData, checks: Mapping[str, Dataset], seen: Seen
+) -> list[ComparisonSet]:
     """Gather the validation images and those of --check.
 
     Args:
-        lesson: the training in hand.
+        prepared: the data of the training in hand.
         checks: datasets by their paths.
         seen: what the old model was trained on. Such images count for retention, but not for AP.
     """
-    sets = [JudgedSet("validation", lesson.val, lesson.labelled)]
+    sets = [ComparisonSet("validation", prepared.val, prepared.labelled)]
     for path, dataset in checks.items():
-        records, labelled = relabel(dataset, lesson.class_names), labelled_classes(dataset)
+        records, labelled = relabel(dataset, prepared.class_names), labelled_classes(dataset)
         trained = seen.among(dataset.records) if labelled else np.ones(len(records), bool)
         if labelled and trained.any():
             say(f"{path}: the old model was trained on {trained.sum()} images, so AP omits them.")
         title = portable(path if ".." not in Path(path).parts else str(Path(path).resolve()))
-        title += f" ({len(sets) // 2 + 1})" * any(one.title == title for one in sets)
-        sets.append(JudgedSet(title, with_groups(list(compress(records, ~trained))), labelled))
-        sets.append(JudgedSet(title, list(compress(records, trained)), labelled, scored=False))
+        if any(one.title == title for one in sets):
+            title += f" ({len(sets) // 2 + 1})"
+        sets.append(ComparisonSet(title, with_groups(list(compress(records, ~trained))), labelled))
+        sets.append(ComparisonSet(title, list(compress(records, trained)), labelled, scored=False))
     return [one for one in sets if one.records]
 
 
-def judge(old: Detector, new: Detector, sets: Sequence[JudgedSet], out: Path) -> dict[str, Any]:
+def compare_models(
+    old: Detector,
+    new: Detector,
+    sets: Sequence[ComparisonSet],
+    results: Results,
+    out: Path,
+    trial: bool = False,
+) -> None:
     """Compare a model with the one that it grew from. Only one is loaded at a time.
 
-    Returns:
-        "steps" has the AP before and after on each scored set. "retention" is over all the images,
-        and "regressions" describes the drawings of the worst that are saved under `out`.
+    Args:
+        old: the model before `add`.
+        new: the model after it.
+        sets: the images to compare them on.
+        results: gets both models' AP on each scored set, and the retention over all the images.
+        out: the folder for the drawings of the images that changed most.
+        trial: whether `new` only stands in for the model that is saved.
     """
-    (old_rows, before), (new_rows, after) = (_measure(model, old, sets) for model in (old, new))
-    rows = [row for pair in zip(old_rows, new_rows, strict=True) for row in with_forgetting(pair)]
+    (old_steps, before), (new_steps, after) = (_measure(model, old, sets) for model in (old, new))
+    for pair in zip(old_steps, new_steps, strict=True):
+        add_forgetting(pair)
+        results.steps += [step.without_unsupported_means() for step in pair]
 
     records = [record for one in sets for record in one.records]
-    known = [set(map(class_key, one.labelled)) for one in sets]
-    complete = np.array([[class_key(name) in own for name in new.class_names] for own in known])
-    labelled = np.repeat(complete, [len(one.records) for one in sets], 0) if sets else False
+    keys = [set(map(class_key, one.labelled)) for one in sets]
+    by_set = np.array([[class_key(name) in own for name in new.class_names] for own in keys])
+    labelled = np.repeat(by_set, [len(one.records) for one in sets], 0) if sets else False
     distinct = np.unique(content_hashes(records), return_index=True)[1]  # Sets may share images.
-    before, after = (found[np.isin(found.image, distinct)] for found in (before, after))
-    comparison = Comparison.of(
-        before, after, GroundTruth.of(records), labelled, len(old.class_names)
-    )
+    before, after = (x[np.isin(x.image, distinct)] for x in (before, after))
+    num_old = len(old.class_names)
+    comparison = Comparison.of(before, after, GroundTruth.of(records), labelled, num_old)
     retention = comparison.retention(old.class_names, len(distinct))
-    return {
-        "steps": list(map(without_thin_means, rows)),
-        "retention": retention | {"trial": False},
-        "regressions": save_regressions(out, records, comparison, new.class_names),
-    }
+    results.retention = Retention(trial=trial, **retention)
+    results.regressions = save_regressions(out, records, comparison, new.class_names)
 
 
 def _measure(
-    model: Detector, old: Detector, sets: Sequence[JudgedSet]
-) -> tuple[list[dict[str, Any]], Detections]:
-    """A row for each scored set, and the detections with the images of all sets numbered on."""
-    count, known = len(model.class_names), len(old.class_names)
+    model: Detector, old: Detector, sets: Sequence[ComparisonSet]
+) -> tuple[list[StepScores], Detections]:
+    """Return a model's scores on each scored set, and its detections in all the sets' images."""
+    num_classes, num_old = len(model.class_names), len(old.class_names)
     step: dict[str, Any] = {"step": 0, "new_classes": old.class_names}
     if model is not old:
-        step = {"step": 1, "new_classes": model.class_names[known:], "folder": "."}
-    rows, parts, first = [], [], 0
+        step = {"step": 1, "new_classes": model.class_names[num_old:], "folder": "."}
+    steps, parts, offset = [], [], 0
     for one in sets:
         title = f"The {'old' if model is old else 'new'} model on {one.title}"
         if one.scored and any(record["annotations"] for record in one.records):
-            own = [
-                x | {"annotations": [box for box in x["annotations"] if box["category_id"] < count]}
+            records = [
+                x
+                | {
+                    "annotations": [
+                        box for box in x["annotations"] if box["category_id"] < num_classes
+                    ]
+                }
                 for x in one.records
             ]
-            metadata = {"num_base_classes": known, "ap_rule": model.cfg.ILOD.PROTOCOL.AP_RULE}
-            register("ilod_judged", own.copy, model.class_names, **metadata)
-            results, found = model.evaluate("ilod_judged", title)
-            rows.append(step | {"dataset": one.title} | results)
+            metadata = {"num_base_classes": num_old, "ap_rule": model.cfg.ILOD.PROTOCOL.AP_RULE}
+            register("ilod_compared", records.copy, model.class_names, **metadata)
+            scores, detections = model.evaluate("ilod_compared", title)
+            steps.append(StepScores(dataset=one.title, **step, **scores))
         else:
-            found = model.find(one.records, title)
-        parts.append(replace(found, image=found.image + first))
-        first += len(one.records)
+            detections = model.detect_records(one.records, title)
+        parts.append(replace(detections, image=detections.image + offset))
+        offset += len(one.records)
     model.release()
-    return rows, Detections.join(parts)
+    return steps, Detections.join(parts)
 
 
 def shortfalls(retention: dict[str, Any], level: float) -> Sequence[str]:
-    """Why a retention is not good enough, for a `level` in percent; nothing if it is."""
+    """List the ways in which a retention falls below `level` percent, if there are any."""
     if not retention["detections"]:
-        return [
-            "the old model detects nothing in these images; pass --check with some that it does"
-        ]
+        return ["the old model detects nothing here; pass --check with images where it does"]
     shares = {"overall": retention} | {
         f"of {name!r}": share
         for name, share in retention["per_class"].items()
-        if share["detections"] >= _ENOUGH_DETECTIONS
+        if share["detections"] >= _MIN_DETECTIONS
     }
     return [f"{x['retention']:.1f}% {what}" for what, x in shares.items() if x["retention"] < level]

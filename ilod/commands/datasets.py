@@ -1,6 +1,7 @@
-"""A user's data set, read for a command: classes renamed, and problems told."""
+"""Finding and reading the datasets, images and videos that a user gives to a command."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,12 +12,13 @@ from ..data import Dataset, class_key, find_splits, load_dataset
 from ..data.identity import duplicate_groups
 from ..data.protocol import is_ordinary
 from ..data.readers.dataset import Record
+from ..data.readers.folders import Folders
 from ..data.seen import Seen
 from ..errors import InputError
 from ..utils.console import say
 
 __all__ = [
-    "box_counts",
+    "find_files",
     "labelled_classes",
     "leave_out_seen",
     "load_for_testing",
@@ -32,6 +34,7 @@ _PROBLEMS_SHOWN = 3
 
 
 def load_labels(path: str | Path, split: str | None) -> Dataset:
+    """Read a split of a dataset, and warn of each kind of problem in its annotations."""
     dataset = load_dataset(path, split)
     for kind, count in Counter(problem.kind for problem in dataset.problems).items():
         files = [Path(x.file).name for x in dataset.problems if x.kind == kind][:_PROBLEMS_SHOWN]
@@ -41,35 +44,36 @@ def load_labels(path: str | Path, split: str | None) -> Dataset:
 
 
 def renamed(dataset: Dataset, rename: Mapping[str, str]) -> Dataset:
-    """Several classes may take one name, which merges them."""
+    """Return a dataset with its classes renamed. Classes that take the same name are merged."""
     names = {class_key(old): new.strip() for old, new in rename.items()}
     return replace(dataset, class_names=[names.get(class_key(x), x) for x in dataset.class_names])
 
 
 def load_for_testing(path: str | Path, split: str | None, rename: Mapping[str, str]) -> Dataset:
-    """By default the validation split, else whatever there is."""
+    """Read and rename a split: by default the validation split, or else the only one."""
     return renamed(load_labels(path, split or find_splits(path).val), rename)
 
 
 def require_classes(wanted: Iterable[str], present: Sequence[str], option: str) -> None:
+    """Raise an `InputError` that names `option` if a wanted class is not in the data."""
     keys = set(map(class_key, present))
     if unknown := [name for name in wanted if class_key(name) not in keys]:
         raise InputError(f"{option}: the data has no class {unknown[0]!r}. It has {list(present)}.")
 
 
 def labelled_classes(dataset: Dataset) -> list[str]:
-    """Return the classes that have an ordinary box."""
-    counts = box_counts(dataset)
-    return [name for name in dataset.class_names if counts[class_key(name)]]
+    """Return the classes that have a box which is neither difficult nor a crowd."""
+    boxes = (box for record in dataset.records for box in record["annotations"])
+    indices = {box["category_id"] for box in boxes if is_ordinary(box)}
+    keys = {class_key(dataset.class_names[index]) for index in indices}
+    return [name for name in dataset.class_names if class_key(name) in keys]
 
 
 def leave_out_seen(dataset: Dataset, seen: Seen) -> Dataset:
     """Return a dataset without the images that a model was trained on, and say how many go."""
     records = list(compress(dataset.records, ~seen.among(dataset.records)))
     if records and (count := len(dataset.records) - len(records)):
-        say(
-            f"Not scoring {count} images that the model was trained on, or near-duplicates of such."
-        )
+        say(f"Not scoring {count} images that the model was trained on, or their near-duplicates.")
     return replace(dataset, records=records)
 
 
@@ -79,8 +83,27 @@ def with_groups(records: Sequence[Record]) -> list[Record]:
     return [record | {"group": group} for record, group in zip(records, groups, strict=True)]
 
 
-def box_counts(dataset: Dataset) -> Counter[str]:
-    """The number of ordinary boxes, by `class_key`."""
-    keys = list(map(class_key, dataset.class_names))
-    boxes = (box for record in dataset.records for box in record["annotations"])
-    return Counter(keys[box["category_id"]] for box in boxes if is_ordinary(box))
+def find_files(paths: Sequence[str | Path], suffixes: tuple[str, ...]) -> dict[Path, Path]:
+    """Find the files of some kinds. ilod's outputs are left out of a folder that has others.
+
+    Args:
+        paths: files, and folders to search at any depth.
+        suffixes: the lower-case endings of the names.
+
+    Returns:
+        Each file, with its path relative to the folder that all of `paths` have in common.
+    """
+    files, roots = [], []
+    for given in paths:
+        path = Path(os.path.abspath(Path(given).expanduser()))
+        if not path.exists():
+            raise InputError(f"{given}: no such file or folder.")
+        names, folders = [str(path)], Folders()
+        if path.is_dir():
+            names = folders.inputs(str(path), suffixes) or list(folders.walk(str(path), suffixes))
+        if not (usable := sorted(x for x in map(Path, names) if x.suffix.lower() in suffixes)):
+            raise InputError(f"{given}: found no file that ends in {', '.join(suffixes)}.")
+        files += usable
+        roots.append(path if path.is_dir() else path.parent)
+    root = os.path.commonpath(roots)
+    return {file: file.relative_to(root) for file in files}

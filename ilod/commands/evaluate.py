@@ -12,8 +12,8 @@ from ..data.protocol import relabel
 from ..data.seen import seen_by
 from ..data.settings import caps_for
 from ..errors import InputError
-from ..evaluation.results import without_thin_means
 from ..experiment.plan import require_choices
+from ..experiment.results import Scores
 from ..predictor import Detector
 from ..utils.console import say
 from .datasets import labelled_classes, leave_out_seen, load_for_testing, with_groups
@@ -39,10 +39,10 @@ def evaluate(
         model: a model folder, or a Detectron2 checkpoint together with `config` and `class_names`.
         data: a VOC, COCO or YOLO dataset.
         config: a checkpoint's config file or model-zoo name.
-        class_names: a checkpoint's, as a list or a file.
+        class_names: a checkpoint's class names in order, as a list or a file of one a line.
         split: by default the validation split. One that is named, and that was trained on in
             full, is scored as it is, and "held_out" is then False.
-        rename: new names for the data's classes, by their own.
+        rename: new names for the data's classes, such as {"automobile": "car"}.
         ap_rule: "coco", the default, or "voc" for the 11 points of VOC 2007.
         settings: config keys and values in turn.
 
@@ -72,12 +72,12 @@ def evaluate(
         )
     records = with_groups(relabel(unseen if unseen.records else dataset, names))
     folder = ModelFolder.of(cfg.MODEL.WEIGHTS)
-    base = len(folder.steps[0]["new_classes"]) if folder else len(known)
+    num_base = len(folder.steps[0]["new_classes"]) if folder else len(known)
     rule = cfg.ILOD.PROTOCOL.AP_RULE
-    register("ilod_evaluated", lambda: records, names, num_base_classes=base, ap_rule=rule)
+    register("ilod_evaluated", lambda: records, names, num_base_classes=num_base, ap_rule=rule)
     detector = Detector(changed(cfg, caps_for(cfg, records, settings[::2], training=False)), names)
-    results, _ = detector.evaluate("ilod_evaluated", "Evaluating")
-    return without_thin_means(results) | {
+    scores = Scores(**detector.evaluate("ilod_evaluated", "Evaluating")[0])
+    return scores.without_unsupported_means().as_dict() | {
         "split": dataset.split,
         "images": len(records),
         "held_out": bool(unseen.records),

@@ -28,6 +28,8 @@ def export_to(
         model: a model folder, or a Detectron2 checkpoint together with `config` and `class_names`.
         out: the file to write. Only an earlier export is replaced.
         format: "onnx" or "torchscript".
+        config: a checkpoint's config file or model-zoo name.
+        class_names: a checkpoint's class names in order, as a list or a file of one a line.
         settings: config keys and their values in turn.
     """
     import_user_code(settings)

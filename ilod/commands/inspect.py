@@ -1,4 +1,4 @@
-"""`ilod inspect --model`: section 6.5's figures for data whose old objects are not labelled."""
+"""`ilod inspect --model`: estimating the unlabelled old objects, as in the paper's section 6.5."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +19,14 @@ __all__ = ["estimate_unlabelled", "inspect_with_model"]
 def inspect_with_model(
     path: str | Path, detector: Detector, split: str | None, new: Sequence[str] | None
 ) -> dict[str, Any]:
-    """`inspect_dataset`, with "estimated". By default the classes new to the model are `new`."""
+    """Return the summary of `inspect_dataset`, with `estimate_unlabelled` as "estimated".
+
+    Args:
+        path: the dataset.
+        detector: a model of the old classes.
+        split: by default the training split.
+        new: the classes that are to be added; by default those that the model lacks.
+    """
     summary, known = inspect_dataset(path, split, new), set(map(class_key, detector.class_names))
     dataset = load_dataset(path, summary["split"])
     if new is None:
@@ -31,15 +38,19 @@ def inspect_with_model(
 
 
 def estimate_unlabelled(detector: Detector, dataset: Dataset, new: Sequence[str]) -> dict[str, Any]:
-    """Take the model's confident detections for the old objects in the pictures of `new`.
+    """Count the model's confident detections as the old objects in the images of `new`.
 
-    One that lies on a labelled new object is a mistake of the model's, and does not count.
+    A detection that lies on a labelled new object is the model's mistake, and does not count.
+
+    Returns:
+        The counts of `missing_figures`, and under "per_class" the number for each old class.
     """
-    records, own = training_records(dataset, new, new), set(map(class_key, new))
-    truth, found = GroundTruth.of(records), detector.find(records, "Looking for old objects")
-    found = found[found.scores >= CONFIDENT]
-    found = found[best_overlap(found, truth[~truth.crowd])[0] <= 0.5]
-    names = [detector.class_names[index] for index in found.classes]
-    missing = [name for name in names if class_key(name) not in own]
+    records, new_keys = training_records(dataset, new, new), set(map(class_key, new))
+    ground_truth = GroundTruth.of(records)
+    detections = detector.detect_records(records, "Looking for old objects")
+    detections = detections[detections.scores >= CONFIDENT]
+    detections = detections[best_overlap(detections, ground_truth[~ground_truth.crowd])[0] <= 0.5]
+    names = [detector.class_names[index] for index in detections.classes]
+    missing = [name for name in names if class_key(name) not in new_keys]
     by_class = dict(Counter(missing).most_common())
-    return missing_figures(len(records), len(truth), missing) | {"per_class": by_class}
+    return missing_figures(len(records), len(ground_truth), missing) | {"per_class": by_class}

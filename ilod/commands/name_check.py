@@ -1,4 +1,4 @@
-"""A look at the new data through the old model, for names that may not mean what they seem to."""
+"""Running the old model on the new data, to catch class names that mean something else."""
 
 import shlex
 from collections import defaultdict
@@ -9,33 +9,34 @@ import numpy as np
 
 from ..data.readers.dataset import Record
 from ..evaluation.detections import Detections, GroundTruth, best_overlap
-from ..evaluation.retention import CONFIDENT, STILL_FOUND
+from ..evaluation.retention import CONFIDENT, STILL_DETECTED
 from ..predictor import Detector
 from ..report.drawing import contact_sheet
 from ..report.images import draw_detections, save_image
 from ..utils.console import say
 from .training_data import TrainingData
 
-__all__ = ["doubts", "review"]
+__all__ = ["check_names", "name_warnings"]
 
-_PICTURES = 24  # And at least four of each class.
-_ENOUGH_BOXES = 3
+_NUM_IMAGES = 24  # The old model is tried on this many images, or on four for each class.
+_MIN_BOXES = 3
 
 
-def review(old: Detector, lesson: TrainingData, sheet: Path) -> list[str]:
-    """Save some training pictures with the old model's detections, and return what looks amiss."""
-    records = _sample(lesson.train, max(_PICTURES, 4 * len(lesson.new + lesson.known)))
-    found = old.find(records, "Trying the old model")
-    drawn = [
-        draw_detections(records, i, found, old.class_names) for i in range(min(len(records), 9))
-    ]
+def check_names(old: Detector, prepared: TrainingData, sheet: Path) -> list[str]:
+    """Try the old model on some training images, draw them in `sheet`, and return warnings."""
+    records = _sample(prepared.train, max(_NUM_IMAGES, 4 * len(prepared.new + prepared.known)))
+    detections = old.detect_records(records, "Trying the old model")
+    shown = range(min(len(records), 9))
+    drawn = [draw_detections(records, i, detections, old.class_names) for i in shown]
     sheet = save_image(contact_sheet([drawn[i : i + 3] for i in range(0, len(drawn), 3)]), sheet)
     say(f"The old model's detections are in {sheet}")
-    return doubts(found, GroundTruth.of(records), lesson.class_names, len(old.class_names))
+    return name_warnings(
+        detections, GroundTruth.of(records), prepared.class_names, len(old.class_names)
+    )
 
 
 def _sample(records: list[Record], count: int) -> list[Record]:
-    """Taking the classes in turn, so that rare ones are among them."""
+    """Choose images from each class in turn, so that rare classes are among them."""
     by_class = defaultdict(list)
     for index in np.random.default_rng(0).permutation(len(records)):
         for category in {box["category_id"] for box in records[index]["annotations"]}:
@@ -44,26 +45,36 @@ def _sample(records: list[Record], count: int) -> list[Record]:
     return [records[index] for index in in_turn if index is not None][:count]
 
 
-def doubts(
-    found: Detections, truth: GroundTruth, class_names: list[str], num_old: int
+def name_warnings(
+    detections: Detections, ground_truth: GroundTruth, class_names: list[str], num_old: int
 ) -> list[str]:
+    """Warn of a known class that the old model misses, or a new one that it already detects.
+
+    Args:
+        detections: the old model's, in some training images.
+        ground_truth: the annotations of the same images.
+        class_names: the old classes, followed by the new.
+        num_old: the number of old classes.
+    """
     notes = []
     for index, name in enumerate(class_names):
-        boxes = truth[truth.ordinary & (truth.classes == index)]
-        if len(boxes) < _ENOUGH_BOXES:
+        boxes = ground_truth[ground_truth.ordinary & (ground_truth.classes == index)]
+        if len(boxes) < _MIN_BOXES:
             continue
         if index < num_old:
-            own = found[(found.scores >= STILL_FOUND) & (found.classes == index)]
-            if (hits := (best_overlap(boxes, own)[0] > 0.5).sum()) < 0.25 * len(boxes):
+            same_class = detections[
+                (detections.scores >= STILL_DETECTED) & (detections.classes == index)
+            ]
+            if (hits := (best_overlap(boxes, same_class)[0] > 0.5).sum()) < 0.25 * len(boxes):
                 notes.append(
                     f"The model knows {name!r}, but finds only {hits} of the {len(boxes)} boxes "
                     f"of it that were tried. If yours is another thing, pass --rename "
                     f"{shlex.quote(f'{name}=my {name}')} to make it a new class."
                 )
             continue
-        sure = found[found.scores >= CONFIDENT]
-        overlap, nearest = best_overlap(boxes, sure)
-        votes = np.bincount(sure.classes[nearest[overlap > 0.5]], minlength=1)
+        confident = detections[detections.scores >= CONFIDENT]
+        overlap, nearest = best_overlap(boxes, confident)
+        votes = np.bincount(confident.classes[nearest[overlap > 0.5]], minlength=1)
         if votes.max() >= 0.5 * len(boxes):
             other = class_names[votes.argmax()]
             notes.append(

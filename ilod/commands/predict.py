@@ -4,6 +4,7 @@ import logging
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,11 @@ from ..data.video import VIDEO_SUFFIXES, Video
 from ..errors import InputError
 from ..evaluation.retention import CONFIDENT
 from ..predictor import Detector
-from ..report.drawing import draw, draw_shapes
+from ..report.drawing import draw_instances
 from ..utils.console import track
 from ..utils.files import encode, listing
 from ..utils.ownership import PREDICTIONS, OwnFiles, earlier_drawings
-from .inputs import find_files
+from .datasets import find_files
 
 __all__ = ["predict", "stream_predictions"]
 
@@ -51,6 +52,8 @@ def predict(
         paths: images, videos, or folders of them.
         out: a folder for predictions.json and the drawn images, which keep the inputs' relative
             paths. Only files that ilod wrote are replaced in it.
+        config: a checkpoint's config file or model-zoo name.
+        class_names: a checkpoint's class names in order, as a list or a file of one a line.
         threshold: the lowest score to list and draw. By default the entries follow the model's
             own, and the drawings show scores from 0.5.
         settings: config keys and their values in turn.
@@ -105,7 +108,7 @@ def _is_video(file: Path) -> bool:
 
 
 def _targets(files: dict[Path, Path], out: Path, outputs: OwnFiles) -> dict[Path, Path]:
-    """Where each drawing goes. Whatever would be lost is refused before anything is written."""
+    """Choose a path for each drawing. Raise at once if one would replace a user's file."""
     taken, targets = {file.resolve() for file in files}, {}
     for file, name in files.items():
         needs_mp4 = _is_video(file) and file.suffix.lower() != ".mp4"
@@ -129,34 +132,36 @@ def _failure(error: InputError) -> Entry:
     return {"detections": [], "error": str(error)}
 
 
+@dataclass
 class _Job:
-    def __init__(
-        self, detector: Detector, targets: dict[Path, Path], outputs: OwnFiles, drawn_from: float
-    ) -> None:
-        self.detector, self.targets, self.drawn_from = detector, targets, drawn_from
-        self.outputs = outputs
+    """Detects in files, and draws the detections in those that have a target."""
+
+    detector: Detector
+    targets: dict[Path, Path]
+    outputs: OwnFiles
+    min_drawn_score: float
 
     def entries(self, files: dict[Path, Path]) -> Generator[Entry, None, None]:
         for is_video, group in groupby(files, _is_video):
-            for file, entry in (self.videos if is_video else self.pictures)(list(group)):
+            for file, entry in (self._videos if is_video else self._images)(list(group)):
                 yield {"file": files[file].as_posix()} | entry
 
-    def pictures(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
+    def _images(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
         with ThreadPoolExecutor(4) as pool:
             for chunk in _chunks(track(files, "Images")):
-                pixels, entries = {}, {}
+                images, entries = {}, {}
                 for file, reading in [(file, pool.submit(read_image, file)) for file in chunk]:
                     try:
-                        pixels[file] = reading.result()
+                        images[file] = reading.result()
                     except InputError as error:
                         entries[file] = _failure(error)
-                found = self.detector(list(pixels.values()))
-                entries |= dict(zip(pixels, map(self._describe, found), strict=True))
+                instances = self.detector(list(images.values()))
+                entries |= dict(zip(images, map(self._describe, instances), strict=True))
                 if self.targets:
-                    list(pool.map(self._save, map(self._draw, pixels.values(), found), pixels))
+                    list(pool.map(self._save, map(self._draw, images.values(), instances), images))
                 yield from ((file, entries[file]) for file in chunk)
 
-    def videos(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
+    def _videos(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
         for file in files:
             try:
                 video = Video(file)
@@ -176,45 +181,31 @@ class _Job:
                 temporary = stack.enter_context(self.outputs.writing(self.targets[video.path]))
                 write = stack.enter_context(video.copy_to(temporary))
             for frames in _chunks(track(video, video.path.name)):
-                for frame, found in zip(frames, self.detector(frames), strict=True):
+                for frame, instances in zip(frames, self.detector(frames), strict=True):
                     if self.targets:
-                        write(np.asarray(self._draw(frame, found)))
-                    yield self._describe(found)
+                        write(np.asarray(self._draw(frame, instances)))
+                    yield self._describe(instances)
 
     def _save(self, drawing: Image.Image, file: Path) -> None:
         with self.outputs.writing(self.targets[file]) as temporary:
             drawing.save(temporary, quality=90)
 
-    def _describe(self, found: Instances) -> dict[str, Any]:
-        columns = (
-            found.pred_classes.tolist(),
-            found.scores.tolist(),
-            found.pred_boxes.tensor.tolist(),
-        )
-        detections = [
-            {
-                "class": self.detector.class_names[index],
-                "score": round(score, 5),
+    def _describe(self, instances: Instances) -> Entry:
+        detections = []
+        for row, box in enumerate(instances.pred_boxes.tensor.tolist()):
+            detection = {
+                "class": self.detector.class_names[instances.pred_classes[row]],
+                "score": round(instances.scores[row].item(), 5),
                 "box": [round(x, 2) for x in box],
             }
-            for index, score, box in zip(*columns, strict=True)
-        ]
-        for row, detection in enumerate(detections):
-            if found.has("pred_masks"):
-                detection["mask"] = encode_mask(found.pred_masks[row].numpy())
-            if found.has("pred_keypoints"):
-                detection["keypoints"] = (
-                    found.pred_keypoints[row].double().round(decimals=3).tolist()
-                )
+            if instances.has("pred_masks"):
+                detection["mask"] = encode_mask(instances.pred_masks[row].numpy())
+            if instances.has("pred_keypoints"):
+                keypoints = instances.pred_keypoints[row].double()
+                detection["keypoints"] = keypoints.round(decimals=3).tolist()
+            detections.append(detection)
         return {"detections": detections}
 
-    def _draw(self, pixels: np.ndarray, found: Instances) -> Image.Image:
-        found = found[found.scores >= self.drawn_from]
-        columns = (x.numpy() for x in (found.pred_boxes.tensor, found.pred_classes, found.scores))
-        shapes = {
-            x: found.get(f"pred_{x}").numpy()
-            for x in ("masks", "keypoints")
-            if found.has(f"pred_{x}")
-        }
-        pixels = draw_shapes(pixels, found.pred_classes.numpy(), **shapes) if shapes else pixels
-        return draw(pixels, *columns, class_names=self.detector.class_names)
+    def _draw(self, pixels: np.ndarray, instances: Instances) -> Image.Image:
+        shown = instances[instances.scores >= self.min_drawn_score]
+        return draw_instances(pixels, shown, self.detector.class_names)

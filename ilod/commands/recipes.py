@@ -1,4 +1,4 @@
-"""Settings that work untuned, from the model and the machine. The data sets the schedule."""
+"""Training settings that work without tuning, chosen from the model and the machine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,29 +16,33 @@ from ..utils.devices import chosen_device
 __all__ = ["PRESETS", "for_adding", "for_training"]
 
 PRESETS = {"small": "recipes/small.yaml", "base": "recipes/base.yaml"}
-_SMALL_PICTURES = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
+_SMALL_SIDE = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
 
 
 def for_training(preset: str | None, settings: Sequence[Any]) -> CfgNode:
+    """Return the config of `ilod train`: a preset, with the user's keys and values on top."""
     preset = preset or ("small" if chosen_device(settings) == "cpu" else "base")
     if preset not in PRESETS:
         raise InputError(f"There is no preset {preset!r}. Choose {' or '.join(PRESETS)}.")
     cfg = load_config(SHIPPED / PRESETS[preset], ["MODEL.DEVICE", chosen_device(settings)])
-    return _finish(_fit_to_machine(cfg, cpu_iterations=2000), settings)
+    return _with_settings(_fit_to_machine(cfg, cpu_iterations=2000), settings)
 
 
 def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
-    """The model's own config, with other training settings. Its inference settings stay.
+    """Return the config of `ilod add`: the model's own, with a preset's training settings.
 
-    They are a preset's, whose AdamW adapts its rate to the scale of a checkpoint's weights.
+    The presets use AdamW, which adapts to the scale of a checkpoint's weights.
+
+    Args:
+        model: the old model's config, whose inference settings stay.
+        settings: the user's config keys and values in turn, which override everything.
     """
-    model = _finish(model.clone(), settings)
-    quickly = _is_small(model) or chosen_device(settings) == "cpu"
-    recipe = for_increment(load_config(SHIPPED / PRESETS["small" if quickly else "base"]))
+    model = _with_settings(model.clone(), settings)
+    use_small = _is_small(model) or chosen_device(settings) == "cpu"
+    recipe = for_increment(load_config(SHIPPED / PRESETS["small" if use_small else "base"]))
     short, rpn, heads = model.INPUT.MIN_SIZE_TEST, model.MODEL.RPN, model.MODEL.ROI_HEADS
-    values: dict[str, Any] = {
-        section: recipe[section] for section in ("SOLVER", "DATALOADER", "ILOD")
-    } | {
+    values = {section: recipe[section] for section in ("SOLVER", "DATALOADER", "ILOD")}
+    values |= {
         "MODEL.DEVICE": chosen_device(settings),
         "MODEL.BACKBONE.FREEZE_AT": max(model.MODEL.BACKBONE.FREEZE_AT, 2),
         "MODEL.RPN.PRE_NMS_TOPK_TRAIN": min(rpn.PRE_NMS_TOPK_TRAIN, 6000),
@@ -54,15 +58,15 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
         "VIS_PERIOD": 0,
         "SEED": 0,
     }
-    return _finish(_fit_to_machine(changed(model, values), cpu_iterations=200), settings)
+    return _with_settings(_fit_to_machine(changed(model, values), cpu_iterations=200), settings)
 
 
 def _is_small(cfg: CfgNode) -> bool:
-    return 0 < cfg.INPUT.MIN_SIZE_TEST <= _SMALL_PICTURES
+    return 0 < cfg.INPUT.MIN_SIZE_TEST <= _SMALL_SIDE
 
 
 def _fit_to_machine(cfg: CfgNode, cpu_iterations: int) -> CfgNode:
-    """Large pictures get the batch that a GPU holds, or a schedule that a CPU can finish."""
+    """For large images, choose a batch that fits the GPU, or a schedule that a CPU can finish."""
     values: dict[str, Any] = {"DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}
     if not _is_small(cfg):
         if cfg.MODEL.DEVICE == "cpu":
@@ -73,17 +77,16 @@ def _fit_to_machine(cfg: CfgNode, cpu_iterations: int) -> CfgNode:
             }
         else:
             gigabytes = torch.cuda.get_device_properties(cfg.MODEL.DEVICE).total_memory / 2**30
-            per_picture = 1.2 * (cfg.INPUT.MAX_SIZE_TRAIN / 800) ** 2
-            values["SOLVER.IMS_PER_BATCH"] = next(
-                (n for n in (8, 4, 2) if n * per_picture < gigabytes), 1
-            )
+            gigabytes_per_image = 1.2 * (cfg.INPUT.MAX_SIZE_TRAIN / 800) ** 2
+            fitting = [size for size in (8, 4, 2) if size * gigabytes_per_image < gigabytes]
+            values["SOLVER.IMS_PER_BATCH"] = max(fitting, default=1)
     cfg = changed(cfg, values)
     cfg.SOLVER.IMS_PER_BATCH += -cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size()
     return cfg
 
 
-def _finish(cfg: CfgNode, settings: Sequence[Any]) -> CfgNode:
-    """The user has the last word, and iterations that they name are meant exactly."""
+def _with_settings(cfg: CfgNode, settings: Sequence[Any]) -> CfgNode:
+    """Apply the user's settings, in which a number of iterations is meant exactly."""
     override(cfg, settings)
     if "SOLVER.MAX_ITER" in settings[::2]:
         cfg.ILOD.SOLVER.EPOCHS = 0.0

@@ -1,4 +1,4 @@
-"""What `train` and `add` teach: the classes, the pictures to learn from, and those to judge by."""
+"""The classes that `train` and `add` teach, and the images that they train and validate on."""
 
 import hashlib
 import os
@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.utils import comm
 
+from ..config.keys import changed
 from ..data import Dataset, class_key, find_splits
 from ..data.catalog import register
 from ..data.holdout import hold_out
@@ -17,12 +20,14 @@ from ..data.images import require_readable
 from ..data.protocol import is_ordinary, relabel
 from ..data.readers.dataset import Record
 from ..data.seen import Seen
+from ..data.settings import caps_for, size_for
 from ..errors import InputError
-from ..evaluation.results import is_enough
+from ..experiment.plan import with_proposals
+from ..experiment.results import is_enough
+from ..experiment.training import Training
 from ..utils.console import say
 from ..utils.files import write_json
 from .datasets import (
-    box_counts,
     labelled_classes,
     leave_out_seen,
     load_for_testing,
@@ -34,35 +39,55 @@ from .datasets import (
 
 __all__ = ["TrainingData", "prepare_training_data"]
 
-HELD_OUT = 0.15, 0.3  # The second share is for when the first has too few objects to judge by.
+HELD_OUT = 0.15, 0.3  # The second share is for when the first has too few objects for an AP.
 
 
 @dataclass
 class TrainingData:
     """The classes and the images of one `train` or `add`."""
 
-    class_names: list[str]  # The model's, afterwards. The records' ids index these.
-    new: list[str]
+    class_names: list[str]  # The model's classes after training, which the records' ids index.
+    new: list[str]  # The classes that the model does not have yet.
     known: list[str]  # Labelled here, and already the model's.
     ignored: list[str]  # In the data, but not chosen or without a box.
     train: list[Record]
     val: list[Record]  # With the labels of every class of the model, chosen or not.
     labelled: list[str]  # The classes that the validation data is annotated for.
     root: Path  # The training data's folder.
-    trial: "TrainingData | None" = None  # With the images held out that were too few for an AP.
+    trial: "TrainingData | None" = None  # If `val` is empty, a split to measure retention with.
 
-    def register(self, out: Path, ap_rule: str) -> tuple[str, str]:
-        """Put both sides in Detectron2's catalog, and return their names."""
+    def needed_settings(
+        self, cfg: CfgNode, name: str | Path, settings: Sequence[Any], may_grow: bool
+    ) -> dict[str, Any]:
+        """Return the input size and the caps on detections that this data needs, by config key.
+
+        Args:
+            cfg: the config so far.
+            name: the dataset's path, for messages.
+            settings: the user's config keys and values in turn. These keys are left alone.
+            may_grow: whether the input may be enlarged for small objects.
+        """
+        size = size_for(cfg, self.train, self.class_names, str(name), settings[::2], may_grow)
+        return size | caps_for(cfg, [*self.train, *self.val], settings[::2])
+
+    def training(self, title: str, cfg: CfgNode, out: Path, **options: Any) -> Training:
+        """Register both splits with Detectron2, and return a `Training` on them into `out`."""
         stem = "ilod_" + hashlib.sha256(bytes(out.absolute())).hexdigest()[:8]
-        old = len(self.class_names) - len(self.new) or len(self.class_names)
+        num_old = len(self.class_names) - len(self.new) or len(self.class_names)
+        metadata = {"num_base_classes": num_old, "ap_rule": cfg.ILOD.PROTOCOL.AP_RULE}
         register(f"{stem}_train", lambda: self.train, self.class_names)
-        register(
-            f"{stem}_val", lambda: self.val, self.class_names, num_base_classes=old, ap_rule=ap_rule
-        )
-        return f"{stem}_train", f"{stem}_val"
+        register(f"{stem}_val", lambda: self.val, self.class_names, **metadata)
+        values = {
+            "DATASETS.TRAIN": (f"{stem}_train",),
+            "DATASETS.TEST": (f"{stem}_val",),
+            "MODEL.ROI_HEADS.NUM_CLASSES": len(self.class_names),
+            "OUTPUT_DIR": str(out),
+        }
+        training = Training(title, changed(cfg, values), self.class_names, **options)
+        return with_proposals([training])[0]
 
     def save_split(self, path: Path) -> None:
-        """Write each side's file names, relative to the folder that its images have in common."""
+        """Write split.json: each split's file names, relative to its images' folder."""
         sides = {"train": self.train, "val": self.val}
         files = {side: [x["file_name"] for x in records] for side, records in sides.items()}
         roots = {side: _common_folder(own) for side, own in files.items() if own}
@@ -77,6 +102,7 @@ class TrainingData:
             write_json(path, names)
 
     def announce(self) -> None:
+        """Tell the user which classes and how many images will be used."""
         for title, names in ("New", self.new), ("Known", self.known), ("Ignored", self.ignored):
             say(f"{title} classes: {', '.join(names) or 'none'}")
         say(f"{len(self.train)} images to train on, {len(self.val)} to validate on.")
@@ -97,7 +123,7 @@ def prepare_training_data(
 
     Args:
         data: the dataset's path.
-        old_classes: the model's so far.
+        old_classes: the classes that the model already has.
         classes: those whose labels to use; by default all.
         val: a dataset to validate on, in place of the data's own split or a held-out share.
         rename: new class names by old.
@@ -131,9 +157,9 @@ def prepare_training_data(
     ignored = [name for name in dataset.class_names if class_key(name) not in keys]
     names = [*old_classes, *new]
 
-    # A picture whose labels are all of other classes belongs to another lesson.
+    # An image with no labels is background, but one with only ignored labels is left out.
     pairs = zip(relabel(dataset, names, chosen), dataset.records, strict=True)
-    train = [own for own, full in pairs if own["annotations"] or not full["annotations"]]
+    train = [kept for kept, full in pairs if kept["annotations"] or not full["annotations"]]
     if others := len(dataset.records) - len(train):
         say(f"Leaving out {others} images that have labels of ignored classes only.")
     rest, enough = train, True
@@ -146,24 +172,24 @@ def prepare_training_data(
         labelled = [*chosen, *labelled_classes(validation)]
     require_readable([*train, *validation.records, *(x for one in withheld for x in one.records)])
     records, root = with_groups(relabel(validation, names)), dataset.root.absolute()
-    lesson = TrainingData(names, new, known, ignored, rest, records, labelled, root)
+    prepared = TrainingData(names, new, known, ignored, rest, records, labelled, root)
     if enough:
-        return lesson
+        return prepared
     say("Too few objects could be held out to measure AP, so every image is trained on.")
-    return replace(lesson, train=train, val=[], trial=lesson if records else None)
+    return replace(prepared, train=train, val=[], trial=prepared if records else None)
 
 
 def _split(
-    records: list[Record], seen: Seen, seed: int, first_taught: int
+    records: list[Record], seen: Seen, seed: int, first_new: int
 ) -> tuple[list[Record], list[Record], bool]:
-    """Hold out images that no step has seen, and say whether they are enough to judge by."""
+    """Hold out images that no step has seen, and say whether they are enough for an AP."""
     keep = list(compress(records, seen.among(records)))
     if keep:
         say(f"Not validating on {len(keep)} images that an earlier step was trained on.")
     for share in HELD_OUT:
         train, held = hold_out(records, share, seed, keep)
         counts = [
-            sum(is_ordinary(box) and box["category_id"] >= first_taught for box in x["annotations"])
+            sum(is_ordinary(box) and box["category_id"] >= first_new for box in x["annotations"])
             for x in held
         ]
         if is_enough(sum(counts), sum(map(bool, counts))):
@@ -176,17 +202,15 @@ def _common_folder(files: Sequence[str]) -> str:
 
 
 def _choose(dataset: Dataset, classes: Sequence[str] | None, data: str | Path) -> list[str]:
-    """In the order asked for, and spelt as the data has them."""
-    counts = box_counts(dataset)
+    """Return the classes to train on, in the order asked for and spelt as the data has them."""
+    labelled = set(map(class_key, labelled_classes(dataset)))
     spelling = {class_key(name): name for name in reversed(dataset.class_names)}
     require_classes(classes or (), dataset.class_names, "--classes")
     keys = dict.fromkeys(map(class_key, classes or dataset.class_names))
-    empty = [spelling[key] for key in keys if not counts[key]]
-    if (classes and empty) or len(empty) == len(keys):
-        raise InputError(
-            f"{data} has no box to learn {', '.join(map(repr, empty)) or 'a class'} from."
-        )
-    return [spelling[key] for key in keys if counts[key]]
+    empty = [repr(spelling[key]) for key in keys if key not in labelled]
+    if (classes and empty) or not labelled:
+        raise InputError(f"{data} has no box to learn {', '.join(empty) or 'a class'} from.")
+    return [spelling[key] for key in keys if key in labelled]
 
 
 def _without(dataset: Dataset, withheld: Sequence[Dataset], data: str | Path) -> Dataset:
@@ -195,10 +219,10 @@ def _without(dataset: Dataset, withheld: Sequence[Dataset], data: str | Path) ->
     for other in withheld:
         own = set(map(class_key, labelled_classes(dataset)))
         shared = [name for name in labelled_classes(other) if class_key(name) in own]
-        is_twin = twins(relabel(kept, shared), relabel(other, shared))
-        kept = replace(kept, records=list(compress(kept.records, ~is_twin)))
+        is_duplicate = twins(relabel(kept, shared), relabel(other, shared))
+        kept = replace(kept, records=list(compress(kept.records, ~is_duplicate)))
     if withheld and not kept.records:
-        raise InputError(f"{data}: every training image is also among those to judge the model by.")
+        raise InputError(f"{data}: every training image is also a validation or --check image.")
     if count := len(dataset.records) - len(kept.records):
-        say(f"Not training on {count} images, or near-duplicates of images, that judge the model.")
+        say(f"Not training on {count} images, as they or their near-duplicates are evaluated on.")
     return kept

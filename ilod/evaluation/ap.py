@@ -13,7 +13,7 @@ import numpy as np
 
 from .detections import Detections, GroundTruth, best_overlap
 
-__all__ = ["IOU_THRESHOLDS", "Matches", "Metric", "first_claims", "voc_matches"]
+__all__ = ["IOU_THRESHOLDS", "ClassMatches", "Metric", "first_claims", "voc_matches"]
 
 IOU_THRESHOLDS = np.arange(50, 100, 5) / 100
 
@@ -21,22 +21,22 @@ IOU_THRESHOLDS = np.arange(50, 100, 5) / 100
 class Metric(NamedTuple):
     """A kind of AP."""
 
-    thresholds: Iterable[int]  # It is the mean over these of IOU_THRESHOLDS ...
-    recalls: np.ndarray | None  # ... of the precision at these recalls, or of the whole area.
+    thresholds: Iterable[int]  # The indices of the IOU_THRESHOLDS to average over.
+    recalls: np.ndarray | None  # Where precision is sampled. None takes the area under the curve.
 
 
-class Matches(NamedTuple):
-    """One class's detections, best first, judged against the ground truth."""
+class ClassMatches(NamedTuple):
+    """One class's detections, best first, matched to the ground truth."""
 
     hit: np.ndarray  # (T, D)
     ignored: np.ndarray  # (T, D): on a difficult object or a crowd.
     images: np.ndarray  # (D,)
-    objects: np.ndarray  # (G,): the image of each object that is to be found.
+    objects: np.ndarray  # (G,): the image of each object that counts.
 
-    def within(self, chosen: np.ndarray) -> "Matches":
+    def within(self, chosen: np.ndarray) -> "ClassMatches":
         """Return the matches in some images, given a boolean for each image."""
         rows, objects = chosen[self.images], self.objects[chosen[self.objects]]
-        return Matches(self.hit[:, rows], self.ignored[:, rows], self.images[rows], objects)
+        return ClassMatches(self.hit[:, rows], self.ignored[:, rows], self.images[rows], objects)
 
     def average_precision(self, metric: Metric) -> float:
         """Return the AP in percent, or NaN if there is no object to find."""
@@ -55,20 +55,27 @@ class Matches(NamedTuple):
         return float(100 * np.mean(values))
 
 
-def voc_matches(found: Detections, truth: GroundTruth, by_mask: bool = False) -> Matches:
+def voc_matches(
+    detections: Detections, ground_truth: GroundTruth, by_mask: bool = False
+) -> ClassMatches:
     """Match one class's detections by VOC's rule: each claims the object that it overlaps most."""
-    objects = truth[~truth.crowd]
-    found = found[np.argsort(-found.scores.astype(np.float64).round(3))]
-    iou, nearest = best_overlap(found, objects, by_mask=by_mask)
-    in_crowd = best_overlap(found, truth[truth.crowd], of_own_area=True)[0] > 0.5
+    objects = ground_truth[~ground_truth.crowd]
+    detections = detections[np.argsort(-detections.scores.astype(np.float64).round(3))]
+    iou, nearest = best_overlap(detections, objects, by_mask=by_mask)
+    in_crowd = best_overlap(detections, ground_truth[ground_truth.crowd], of_own_area=True)[0] > 0.5
     matched = iou > IOU_THRESHOLDS[:, None]
     ignored = np.where(matched, np.append(objects.difficult, False)[nearest], in_crowd)
     hit = np.array([first_claims(claims, nearest) for claims in matched & ~ignored])
-    return Matches(hit, ignored, found.image, truth.image[truth.ordinary])
+    return ClassMatches(hit, ignored, detections.image, ground_truth.image[ground_truth.ordinary])
 
 
 def first_claims(claims: np.ndarray, objects: np.ndarray) -> np.ndarray:
-    """Of the detections, best first, that claim one of `objects`, which is the first to do so."""
+    """Return (D,) flags for the detections that are the first to claim their object.
+
+    Args:
+        claims: (D,) whether each detection, best first, claims an object.
+        objects: (D,) the index of the object that each would claim.
+    """
     first, rows = np.zeros(len(claims), dtype=bool), np.flatnonzero(claims)
     first[rows[np.unique(objects[rows], return_index=True)[1]]] = True
     return first

@@ -11,36 +11,45 @@ _TOUCHING = 0.1  # A false detection that overlaps no object by this much is on 
 
 
 def error_breakdown(
-    found: Detections, truth: GroundTruth, unproposed: np.ndarray, num_old: int
+    detections: Detections, ground_truth: GroundTruth, unproposed: np.ndarray, num_old: int
 ) -> dict[str, dict[str, float]]:
-    """Percentages of the objects of the "old" and of the "new" classes, where there are any.
+    """Count the misses and the false detections by their cause.
 
-    A class with n objects is judged on its n best detections, as by Hoiem et al. (2012), so that
+    A class with n objects is scored on its n best detections, as by Hoiem et al. (2012), so that
     no score threshold is needed. An object is "found", "missed_by_rpn" if `unproposed`, or else
     "missed_by_head". A false detection is "badly_placed" on an object of its own class (or repeats
     one), "confused_with_old" or "confused_with_new" on another object, or "on_background".
+
+    Args:
+        detections: those in a whole dataset.
+        ground_truth: the G objects of that dataset.
+        unproposed: (G,) true for the objects that no proposal covers.
+        num_old: the number of old classes.
+
+    Returns:
+        For the "old" and the "new" classes, if they have objects, each count per 100 objects.
     """
-    found = found[np.lexsort((-found.scores, found.classes))]
-    iou, nearest = best_overlap(found, truth, same_class=True)
-    found = found[~np.append(~truth.ordinary, False)[nearest] | (iou <= 0.5)]
-    size = max(found.classes.max(initial=0), truth.classes.max(initial=0)) + 1
-    counts = np.bincount(truth.classes[truth.ordinary], minlength=size)
-    rank = np.arange(len(found)) - np.searchsorted(found.classes, found.classes)
-    found = found[rank < counts[found.classes]]
-    if not truth.ordinary.any():
+    detections = detections[np.lexsort((-detections.scores, detections.classes))]
+    iou, nearest = best_overlap(detections, ground_truth, same_class=True)
+    detections = detections[~np.append(~ground_truth.ordinary, False)[nearest] | (iou <= 0.5)]
+    size = max(detections.classes.max(initial=0), ground_truth.classes.max(initial=0)) + 1
+    counts = np.bincount(ground_truth.classes[ground_truth.ordinary], minlength=size)
+    rank = np.arange(len(detections)) - np.searchsorted(detections.classes, detections.classes)
+    detections = detections[rank < counts[detections.classes]]
+    if not ground_truth.ordinary.any():
         return {}
 
-    own, nearest = best_overlap(found, truth, same_class=True)
-    hit = first_claims(own > 0.5, nearest)
-    is_found = np.isin(np.arange(len(truth)), nearest[hit])
-    overlap, nearest = best_overlap(found, truth)
-    misplaced = ~hit & (own >= _TOUCHING) & ((own > 0.5) | (own >= overlap))
+    own_iou, nearest = best_overlap(detections, ground_truth, same_class=True)
+    hit = first_claims(own_iou > 0.5, nearest)
+    is_detected = np.isin(np.arange(len(ground_truth)), nearest[hit])
+    overlap, nearest = best_overlap(detections, ground_truth)
+    misplaced = ~hit & (own_iou >= _TOUCHING) & ((own_iou > 0.5) | (own_iou >= overlap))
     confused = ~hit & ~misplaced & (overlap >= _TOUCHING)
-    on_old = truth.classes[nearest] < num_old
+    on_old = ground_truth.classes[nearest] < num_old
     of_objects = {
-        "found": is_found,
-        "missed_by_rpn": ~is_found & unproposed,
-        "missed_by_head": ~is_found & ~unproposed,
+        "found": is_detected,
+        "missed_by_rpn": ~is_detected & unproposed,
+        "missed_by_head": ~is_detected & ~unproposed,
     }
     of_detections = {
         "badly_placed": misplaced,
@@ -51,10 +60,10 @@ def error_breakdown(
 
     groups = {}
     for group, is_old in ("old", True), ("new", False):
-        objects = truth.ordinary & ((truth.classes < num_old) == is_old)
-        detections = (found.classes < num_old) == is_old
+        objects = ground_truth.ordinary & ((ground_truth.classes < num_old) == is_old)
+        in_group = (detections.classes < num_old) == is_old
         tallies = {kind: rows[objects].sum() for kind, rows in of_objects.items()}
-        tallies |= {kind: rows[detections].sum() for kind, rows in of_detections.items()}
+        tallies |= {kind: rows[in_group].sum() for kind, rows in of_detections.items()}
         if objects.any():
             groups[group] = {kind: float(100 * n / objects.sum()) for kind, n in tallies.items()}
     return groups

@@ -15,7 +15,7 @@ from pycocotools import mask as run_lengths
 
 from ..data.masks import to_run_lengths
 from ..data.readers.dataset import Record
-from .ap import Matches, Metric
+from .ap import ClassMatches, Metric
 from .detections import Detections, GroundTruth, Rows, image_rows
 from .evaluator import IncrementalEvaluator
 
@@ -27,9 +27,9 @@ _MAX_DETECTIONS = 100  # Of a class in an image, unless some image has more obje
 
 
 def build_evaluator(dataset_name: str) -> IncrementalEvaluator:
-    """The evaluator for the `ap_rule` in a dataset's metadata: "coco", or by default "voc"."""
+    """Return the evaluator for a dataset's `ap_rule` metadata: "coco", or by default "voc"."""
     is_coco = MetadataCatalog.get(dataset_name).get("ap_rule") == "coco"
-    return (IncrementalCOCOEvaluator if is_coco else IncrementalEvaluator)(dataset_name)
+    return (IncrementalCOCOEvaluator if is_coco else IncrementalEvaluator).of(dataset_name)
 
 
 class IncrementalCOCOEvaluator(IncrementalEvaluator):
@@ -44,28 +44,38 @@ class IncrementalCOCOEvaluator(IncrementalEvaluator):
         "AP75": Metric([5], _RECALLS),
         "AP": Metric(range(10), _RECALLS),
     }
-    _BY_AGE = "AP50", "AP"
+    _BY_GROUP = "AP50", "AP"
 
-    def _match(self, found: Detections, truth: GroundTruth, by_mask: bool) -> Matches:
-        objects = truth.image[truth.ordinary]
-        found = found[np.lexsort((-found.scores, found.image))]
+    def _match(
+        self, detections: Detections, ground_truth: GroundTruth, by_mask: bool
+    ) -> ClassMatches:
+        objects = ground_truth.image[ground_truth.ordinary]
+        detections = detections[np.lexsort((-detections.scores, detections.image))]
         if np.bincount(objects).max(initial=0) <= _MAX_DETECTIONS:
-            rank = np.arange(len(found)) - np.searchsorted(found.image, found.image)
-            found = found[rank < _MAX_DETECTIONS]
-        found = found[np.lexsort((_image_ids(self.records)[found.image], -found.scores))]
+            rank = np.arange(len(detections)) - np.searchsorted(detections.image, detections.image)
+            detections = detections[rank < _MAX_DETECTIONS]
+        detections = detections[
+            np.lexsort((_image_ids(self.records)[detections.image], -detections.scores))
+        ]
 
-        hit, ignored = np.zeros((2, len(_THRESHOLDS), len(found)), bool)
-        for rows, columns in image_rows(found, truth):
-            own, record = truth[columns], self.records[truth.image[columns.start]]
-            shapes = (_shapes(x, record if by_mask else None) for x in (found[rows], own))
-            iou = run_lengths.iou(*shapes, (~own.ordinary).astype(np.uint8))
-            hit[:, rows] = _greedy(iou[:, own.ordinary])
-            ignored[:, rows] = iou[:, ~own.ordinary].max(1, initial=0) >= _THRESHOLDS[:, None]
-        return Matches(hit, ignored & ~hit, found.image, objects)
+        hit, ignored = np.zeros((2, len(_THRESHOLDS), len(detections)), bool)
+        for rows, columns in image_rows(detections, ground_truth):
+            in_image, record = (
+                ground_truth[columns],
+                self.records[ground_truth.image[columns.start]],
+            )
+            regions = (
+                _boxes_or_masks(x, record if by_mask else None)
+                for x in (detections[rows], in_image)
+            )
+            iou = run_lengths.iou(*regions, (~in_image.ordinary).astype(np.uint8))
+            hit[:, rows] = _greedy(iou[:, in_image.ordinary])
+            ignored[:, rows] = iou[:, ~in_image.ordinary].max(1, initial=0) >= _THRESHOLDS[:, None]
+        return ClassMatches(hit, ignored & ~hit, detections.image, objects)
 
 
 def _greedy(iou: np.ndarray) -> np.ndarray:
-    """(T, D) hits from (D, G) IoUs. Each detection in turn takes the best object that is free."""
+    """Return (T, D) hits for (D, G) IoUs. Each detection in turn takes the best free object."""
     hit = np.zeros((len(_THRESHOLDS), len(iou)), bool)
     taken = np.zeros((len(_THRESHOLDS), iou.shape[1]), bool)
     rows, columns = np.nonzero(iou >= _THRESHOLDS[0])
@@ -77,8 +87,8 @@ def _greedy(iou: np.ndarray) -> np.ndarray:
     return hit
 
 
-def _shapes(rows: Rows, record: Record | None) -> Any:
-    """XYWH boxes or, given the image's record, masks. A box stands in for a missing mask."""
+def _boxes_or_masks(rows: Rows, record: Record | None) -> Any:
+    """Return XYWH boxes or, given the image's record, masks. A box fills in for no mask."""
     boxes = rows.boxes.astype(np.float64)
     if record is None:
         return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
@@ -88,7 +98,7 @@ def _shapes(rows: Rows, record: Record | None) -> Any:
 
 
 def _image_ids(records: Sequence[Record]) -> np.ndarray:
-    """The records' own where they will do, since they decide the order of equal scores."""
+    """Return the records' own ids if they are usable, since they order equal scores."""
     ids: list[Any] = [record.get("image_id") for record in records]
     usable = all(type(value) is int for value in ids) and len(set(ids)) == len(ids)
     return np.array(ids) if usable else np.arange(len(ids))

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from .ap import Matches, Metric
+from .ap import ClassMatches, Metric
 
-__all__ = ["Evidence"]
+__all__ = ["Jackknife"]
 
 _BLOCKS = 20
 _Z = 1.96
 
 
-class Evidence:
+class Jackknife:
     """The APs of some classes, with and without each block of images.
 
     Attributes:
@@ -29,12 +29,13 @@ class Evidence:
     """
 
     def __init__(
-        self, matches: Sequence[Matches], metrics: Mapping[str, Metric], groups: np.ndarray
+        self, matches: Sequence[ClassMatches], metrics: Mapping[str, Metric], groups: np.ndarray
     ) -> None:
-        """
+        """Compute every AP.
+
         Args:
-            matches: those of each class.
-            metrics: by name.
+            matches: the matched detections of each class.
+            metrics: the kinds of AP, by name.
             groups: a number for each image, which near-duplicates share.
         """
         self.matches = matches

@@ -1,8 +1,8 @@
 """How many objects some proposals cover."""
 
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
-import numpy as np
 import torch
 from detectron2.structures import Boxes, pairwise_iou
 from numpy.typing import ArrayLike
@@ -19,22 +19,25 @@ _THRESHOLDS = 0.5, 0.7
 def proposal_recall(
     records: Sequence[Record], proposals: Iterable[ArrayLike]
 ) -> dict[str, float | None]:
-    """The percentage of ordinary objects that a proposal overlaps; None if there are none.
+    """Measure the percentage of objects that a proposal covers.
 
-    `proposals` are each picture's (R, 4) boxes, best first. The keys are "IoU 0.5", and
-    "IoU 0.5, best 100" for the first boxes alone; likewise for 0.7.
+    Args:
+        records: the images. Their difficult objects and crowds do not count.
+        proposals: each image's (R, 4) boxes, best first.
+
+    Returns:
+        The recall under "IoU 0.5", that of the first boxes alone under "IoU 0.5, best 100", and
+        likewise for 0.7. Each is None if there are no objects.
     """
     overlaps: dict[str, list[float]] = {"": [], f", best {_BEST}": []}
     for record, boxes in zip(records, proposals, strict=True):
-        truth = GroundTruth.of([record])
-        objects, found = (Boxes(torch.as_tensor(x)) for x in (truth.boxes[truth.ordinary], boxes))
-        iou = pairwise_iou(objects, found).numpy()
+        ground_truth = GroundTruth.of([record])
+        objects = Boxes(torch.as_tensor(ground_truth.boxes[ground_truth.ordinary]))
+        iou = pairwise_iou(objects, Boxes(torch.as_tensor(boxes))).numpy()
         for best, columns in zip(overlaps.values(), (iou, iou[:, :_BEST]), strict=True):
             best += columns.max(1, initial=0).tolist()
     return {
-        f"IoU {threshold}{limit}": float(100 * np.mean(np.array(best) >= threshold))
-        if best
-        else None
-        for threshold in _THRESHOLDS
+        f"IoU {level}{limit}": 100 * fmean(iou >= level for iou in best) if best else None
+        for level in _THRESHOLDS
         for limit, best in overlaps.items()
     }

@@ -8,10 +8,10 @@ import numpy as np
 
 from .detections import Detections, GroundTruth, Rows, best_overlap, overlaps
 
-__all__ = ["CONFIDENT", "Comparison"]
+__all__ = ["CONFIDENT", "STILL_DETECTED", "Comparison"]
 
 CONFIDENT = 0.5  # A detection counts from this score.
-STILL_FOUND = 0.3  # It is kept down to this one, so that 0.51 becoming 0.49 is not a loss.
+STILL_DETECTED = 0.3  # It is kept down to this one, so that 0.51 becoming 0.49 is not a loss.
 
 
 @dataclass
@@ -30,43 +30,45 @@ class Comparison:
         cls,
         before: Detections,
         after: Detections,
-        truth: GroundTruth,
+        ground_truth: GroundTruth,
         labelled: bool | np.ndarray = False,
         num_old: int | None = None,
     ) -> "Comparison":
-        """Compare two models. What the labels show to be wrong is no loss, and right is no fault.
+        """Compare two models. A detection that the labels refute is no loss if it goes.
 
         Args:
             before: the old model's detections.
             after: the new model's.
-            truth: whatever ground truth there is.
-            labelled: whether all of a class's objects in an image are in `truth`; one boolean,
-                or one for each image and class. A detection that matches none is then wrong.
-                Elsewhere only one that lies on another class's box is.
+            ground_truth: whatever annotations there are.
+            labelled: whether all of a class's objects in an image are annotated, as one boolean
+                or as one for each image and class. A detection that matches none is then wrong.
+                Elsewhere it is wrong only if it lies on another class's box.
             num_old: the number of old classes. An image with no object of a later class is
                 old-only. By default every image is.
         """
-        objects = truth[~truth.crowd]
-        was, now = before[before.scores >= STILL_FOUND], after[after.scores >= STILL_FOUND]
+        objects = ground_truth[~ground_truth.crowd]
+        old, new = before[before.scores >= STILL_DETECTED], after[after.scores >= STILL_DETECTED]
         counted = before[before.scores >= CONFIDENT]
         if isinstance(labelled, np.ndarray):
             labelled = labelled[counted.image, counted.classes]
         counted = counted[_on(counted, objects) | ~(labelled | _on(counted, objects, False))]
 
-        unconfirmed = now[~_on(now, objects)]
-        own, _ = _leader(counted, now, same_class=True)
+        unconfirmed = new[~_on(new, objects)]
+        own, _ = _leader(counted, new, same_class=True)
         rival, rival_class = _leader(counted, unconfirmed)
-        was_leading = rival_class == _leader(counted, was)[1]
+        was_leading = rival_class == _leader(counted, old)[1]
         taken_over = (rival > own) & (rival_class != counted.classes) & ~was_leading
 
         added = unconfirmed[unconfirmed.scores >= CONFIDENT]
-        mixed = truth.image[truth.classes >= (np.inf if num_old is None else num_old)]
-        in_crowd = best_overlap(added, truth[truth.crowd], True, same_class=True)[0] > 0.5
-        explained = _on(added, was) | _on(added, counted[taken_over], False) | in_crowd
+        mixed = ground_truth.image[ground_truth.classes >= (np.inf if num_old is None else num_old)]
+        in_crowd = (
+            best_overlap(added, ground_truth[ground_truth.crowd], True, same_class=True)[0] > 0.5
+        )
+        explained = _on(added, old) | _on(added, counted[taken_over], False) | in_crowd
         added = added[~explained & ~np.isin(added.image, mixed)]
         return cls(before, after, counted, (own > 0) & ~taken_over, taken_over, added)
 
-    def retention(self, old_classes: Sequence[str], pictures: int) -> dict[str, Any]:
+    def retention(self, old_classes: Sequence[str], num_images: int) -> dict[str, Any]:
         """Sum up the comparison over a number of images.
 
         Returns:
@@ -80,13 +82,13 @@ class Comparison:
             for index, name in enumerate(old_classes)
         }
         unseen = [name for name, share in by_class.items() if not share["detections"]]
-        found = self._share(self.counted.classes >= 0, self.added.classes >= 0)
-        found |= {"pictures": pictures, "per_class": by_class, "unseen": unseen}
+        summary = self._share(self.counted.classes >= 0, self.added.classes >= 0)
+        summary |= {"pictures": num_images, "per_class": by_class, "unseen": unseen}
         if any((kept := self.counted[self.kept]).masks):
-            remaining = self.after[self.after.scores >= STILL_FOUND]
+            remaining = self.after[self.after.scores >= STILL_DETECTED]
             overlap, _ = best_overlap(kept, remaining, same_class=True, by_mask=True)
-            found["mask_iou"] = float(overlap.mean())
-        return found
+            summary["mask_iou"] = float(overlap.mean())
+        return summary
 
     def worst(self, count: int) -> list[int]:
         """Return the images that changed most, by the scores of what was lost and added."""
@@ -105,18 +107,18 @@ class Comparison:
         }
 
 
-def _on(found: Rows, others: Rows, same_class: bool = True) -> np.ndarray:
-    return best_overlap(found, others, same_class=same_class)[0] > 0.5
+def _on(queries: Rows, others: Rows, same_class: bool = True) -> np.ndarray:
+    return best_overlap(queries, others, same_class=same_class)[0] > 0.5
 
 
 def _leader(
-    found: Rows, others: Detections, same_class: bool = False
+    queries: Rows, others: Detections, same_class: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The score and class of the best of `others` on each of `found`; 0 and -1 if there is none."""
-    scores, classes = np.zeros(len(found)), np.full(len(found), -1)
-    for rows, columns, overlap in overlaps(found, others):
+    """Return the score and class of the best of `others` on each query, or 0 and -1 for none."""
+    scores, classes = np.zeros(len(queries)), np.full(len(queries), -1)
+    for rows, columns, overlap in overlaps(queries, others):
         own = np.where(overlap > 0.5, others.scores[columns], 0)
         if same_class:
-            own *= found.classes[rows, None] == others.classes[columns]
+            own *= queries.classes[rows, None] == others.classes[columns]
         scores[rows], classes[rows] = own.max(1), others.classes[columns][own.argmax(1)]
     return scores, np.where(scores > 0, classes, -1)

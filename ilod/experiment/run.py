@@ -1,6 +1,7 @@
 """Running a config: every step of its protocol, each student becoming the next teacher."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,100 +10,123 @@ from detectron2.utils import comm
 
 from ..checkpoint.model_folder import require_compatible
 from ..checkpoint.weights import classes_in
-from ..data.loaders import registered_records
 from ..errors import InputError
-from ..evaluation.detections import Detections, GroundTruth
-from ..evaluation.results import with_forgetting
-from ..evaluation.retention import Comparison
 from ..methods import get_method
-from ..report.images import save_regressions
 from ..utils.paths import portable
 from .locks import locked
 from .plan import output_folder, plan
 from .preflight import preflight
 from .provenance import identity
-from .results import publish
+from .results import Results, StepScores, add_forgetting
 from .training import Training
 
 __all__ = ["run"]
 
 
-def run(cfg: CfgNode, *, resume: bool = False, eval_only: bool = False) -> dict[str, Any]:
-    """Train and evaluate what `cfg` describes. Returns the results, which it also saves as JSON."""
-    stages = plan(cfg)
-    known = classes_in(cfg.MODEL.WEIGHTS)
-    given = _given_stage(cfg, stages, known, eval_only)
-    if eval_only and given is not None:
-        return _evaluate_given(cfg, stages, given)
-
-    chosen = cfg.ILOD.STEP if cfg.ILOD.PROTOCOL.INCREMENTS else -1
-    indices = range(given or 0, len(stages))
-    to_train = [i for i in indices if not eval_only and i != given and chosen in (-1, i)]
-    preflight(cfg, stages, to_train)
-
-    with locked(output_folder(cfg)):
-        return _carry_out(cfg, stages, given, to_train, resume, eval_only)
+def _save(folder: Path, results: Results, trainings: list[Training]) -> dict[str, Any]:
+    return results.save(folder / "results.json")
 
 
-def _carry_out(
+def run(
     cfg: CfgNode,
-    stages: list[Training],
-    given: int | None,
-    to_train: list[int],
-    resume: bool,
-    eval_only: bool,
+    *,
+    resume: bool = False,
+    eval_only: bool = False,
+    publish: Callable[[Path, Results, list[Training]], dict[str, Any]] = _save,
 ) -> dict[str, Any]:
-    has_protocol, rows = bool(cfg.ILOD.PROTOCOL.INCREMENTS), []
-    chosen = cfg.ILOD.STEP if has_protocol else -1
-    for index in range(given or 0, len(stages)):
-        stage, trained = stages[index], False
-        if index == given:
-            stage.adopt(cfg.MODEL.WEIGHTS)
-        elif index in to_train:
-            trained = stage.train(resume)
-        elif not _stands(cfg, stage, index, chosen, eval_only):
-            continue
-        if has_protocol and index == 0:
-            _link(output_folder(cfg) / "step0", stage.folder.path)
-        for dataset in stage.cfg.DATASETS.TEST:
-            again = eval_only and chosen in (-1, index)
-            folder = {"folder": f"step{index}" if has_protocol else "."}
-            rows.append(_row(stages, index, dataset) | folder | stage.evaluate(dataset, again))
-        rows = with_forgetting(rows) if has_protocol else rows
-        if trained and index > 0:  # Until then the folder's results may be another method's.
-            _publish(cfg, stages, rows)
-    if eval_only and not rows:
-        raise InputError(f"{output_folder(cfg)} holds no finished model to evaluate.")
-    return _publish(cfg, stages, rows)
+    """Train and evaluate every step that a config describes.
+
+    Args:
+        cfg: the config, with or without an ILOD.PROTOCOL.
+        resume: continue an interrupted training. Finished steps are skipped in any case.
+        eval_only: train nothing, and evaluate the finished steps or MODEL.WEIGHTS.
+        publish: saves the results so far, after each trained step and at the end. It is given the
+            run's folder, the results, and the trainings that they are of.
+
+    Returns:
+        What `publish` returns: by default the contents of results.json, and its path as "file".
+    """
+    trainings, out = plan(cfg), output_folder(cfg)
+    given = _given_step(cfg, trainings, eval_only)
+    if eval_only and given is not None:
+        return _evaluate_given(cfg, trainings, given)
+
+    has_protocol = bool(cfg.ILOD.PROTOCOL.INCREMENTS)
+    chosen = cfg.ILOD.STEP if has_protocol else -1  # -1 stands for every step.
+    indices = range(given or 0, len(trainings))
+    to_train = [i for i in indices if not eval_only and i != given and chosen in (-1, i)]
+    preflight(cfg, trainings, to_train)
+
+    results, evaluated = Results(method=cfg.ILOD.METHOD, seed=cfg.SEED, steps=[]), []
+    with locked(out):
+        for index in indices:
+            training, trained = trainings[index], False
+            if index == given:
+                training.adopt(cfg.MODEL.WEIGHTS)
+            elif index in to_train:
+                trained = training.train(resume)
+            elif not _has_model(cfg, training, index, chosen, eval_only):
+                continue
+            for dataset in training.cfg.DATASETS.TEST:
+                scores = training.evaluate(dataset, again=eval_only and chosen in (-1, index))
+                scores["folder"] = f"step{index}" if has_protocol else "."
+                results.steps.append(_step_scores(trainings, index, dataset, scores))
+            evaluated.append(training)
+            if has_protocol:
+                add_forgetting(results.steps)
+                if index == 0:
+                    _link(out / "step0", training.folder.path)
+            if trained and index > 0:  # Until then the folder's results may be another method's.
+                publish(out, results, evaluated)
+        if eval_only and not results.steps:
+            raise InputError(f"{out} holds no finished model to evaluate.")
+        return publish(out, results, evaluated)
 
 
-def _stands(cfg: CfgNode, stage: Training, index: int, chosen: int, eval_only: bool) -> bool:
-    """Whether a step that this run does not train has a model that belongs among its results."""
-    if stage.folder.finished:
-        stage.require_same(identity(stage.cfg, stage.class_names, stage.has_teacher))
+def _step_scores(trainings: list[Training], index: int, dataset: str, scores: dict) -> StepScores:
+    num_old = len(trainings[index - 1].class_names) if index else 0
+    new_classes = trainings[index].class_names[num_old:]
+    return StepScores(step=index, new_classes=new_classes, dataset=dataset, **scores)
+
+
+def _evaluate_given(cfg: CfgNode, trainings: list[Training], index: int) -> dict[str, Any]:
+    training, weights = trainings[index], cfg.MODEL.WEIGHTS
+    require_compatible(weights, training.cfg, training.class_names)
+    detector, results = training.detector(weights), Results(method=None, seed=None, steps=[])
+    for dataset in training.cfg.DATASETS.TEST:
+        scores = detector.evaluate(dataset, "Evaluating")[0] | {"weights": portable(weights)}
+        results.steps.append(_step_scores(trainings, index, dataset, scores))
+    return results.save(output_folder(cfg) / "given_weights_results.json")
+
+
+def _has_model(cfg: CfgNode, training: Training, index: int, chosen: int, eval_only: bool) -> bool:
+    """Return whether a step that is not to be trained has a model. Raise if one is needed."""
+    if training.folder.finished:
+        training.require_same(identity(training.cfg, training.class_names, training.has_teacher))
         return True
     is_teacher = index == chosen - 1 and not get_method(cfg.ILOD.METHOD).joint
     if index == chosen if eval_only else is_teacher:
-        raise InputError(f"{stage.folder.path} holds no finished model. Train step {index} first.")
+        raise InputError(
+            f"{training.folder.path} holds no finished model. Train step {index} first."
+        )
     return False
 
 
-def _given_stage(
-    cfg: CfgNode, stages: list[Training], known: int | None, eval_only: bool
-) -> int | None:
-    """A detector in MODEL.WEIGHTS stands for the protocol's step with that number of classes."""
-    if known is None or not (eval_only or cfg.ILOD.PROTOCOL.INCREMENTS):
+def _given_step(cfg: CfgNode, trainings: list[Training], eval_only: bool) -> int | None:
+    """Return the step that MODEL.WEIGHTS stands for: the one with as many classes as it has."""
+    num_classes = classes_in(cfg.MODEL.WEIGHTS)
+    if num_classes is None or not (eval_only or cfg.ILOD.PROTOCOL.INCREMENTS):
         return None
-    counts = [len(stage.class_names) for stage in stages]
-    if known not in counts:
+    counts = [len(training.class_names) for training in trainings]
+    if num_classes not in counts:
         raise InputError(
-            f"{cfg.MODEL.WEIGHTS} has {known} classes, "
+            f"{cfg.MODEL.WEIGHTS} has {num_classes} classes, "
             f"but the config's models have {' or '.join(map(str, counts))}."
         )
-    index = counts.index(known)
+    index = counts.index(num_classes)
     if cfg.ILOD.STEP >= 0 and (index != cfg.ILOD.STEP if eval_only else index > cfg.ILOD.STEP):
         raise InputError(
-            f"{cfg.MODEL.WEIGHTS} has the {known} classes of step {index}, "
+            f"{cfg.MODEL.WEIGHTS} has the {num_classes} classes of step {index}, "
             f"so it cannot serve for ILOD.STEP {cfg.ILOD.STEP}."
         )
     if not eval_only and get_method(cfg.ILOD.METHOD).joint:
@@ -110,42 +134,8 @@ def _given_stage(
     return index
 
 
-def _evaluate_given(cfg: CfgNode, stages: list[Training], index: int) -> dict[str, Any]:
-    stage, weights = stages[index], cfg.MODEL.WEIGHTS
-    require_compatible(weights, stage.cfg, stage.class_names)
-    detector = stage.detector(weights)
-    rows = [
-        _row(stages, index, dataset)
-        | {"weights": portable(weights)}
-        | detector.evaluate(dataset, "Evaluating")[0]
-        for dataset in stage.cfg.DATASETS.TEST
-    ]
-    return publish(
-        output_folder(cfg), {"method": None, "seed": None, "steps": rows}, "given_weights_results"
-    )
-
-
-def _row(stages: list[Training], index: int, dataset: str) -> dict[str, Any]:
-    known = len(stages[index - 1].class_names) if index else 0
-    return {"step": index, "new_classes": stages[index].class_names[known:], "dataset": dataset}
-
-
 def _link(link: Path, target: Path) -> None:
     """Make a shared base visible among a method's steps."""
     if comm.is_main_process() and not link.exists() and not link.is_symlink():
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()), True)
-
-
-def _publish(cfg: CfgNode, stages: list[Training], rows: list[dict[str, Any]]) -> dict[str, Any]:
-    out = output_folder(cfg)
-    results = {"method": cfg.ILOD.METHOD, "seed": cfg.SEED, "steps": rows}
-    if rows and rows[0]["step"] < rows[-1]["step"] and comm.is_main_process():
-        first, last = (stages[rows[end]["step"]] for end in (0, -1))
-        records = registered_records(last.cfg.DATASETS.TEST)
-        before, after = Detections.load(first.detections), Detections.load(last.detections)
-        comparison = Comparison.of(
-            before, after, GroundTruth.of(records), True, len(first.class_names)
-        )
-        results["regressions"] = save_regressions(out, records, comparison, last.class_names)
-    return publish(out, results)

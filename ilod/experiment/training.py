@@ -1,4 +1,4 @@
-"""One model's training and evaluation, each done once and never over another's files."""
+"""Training and evaluating one model, each only once and never over another model's files."""
 
 import json
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from ..engine.hooks import ProgressHook
 from ..engine.launch import any_process
 from ..engine.trainer import IncrementalTrainer
 from ..errors import InputError
-from ..evaluation.retention import STILL_FOUND
+from ..evaluation.retention import STILL_DETECTED
 from ..methods import get_method
 from ..methods.prototypes import Prototypes
 from ..predictor import Detector
@@ -36,7 +36,7 @@ __all__ = ["Training"]
 
 class _Trainer(IncrementalTrainer):
     def test(self, *args: Any, **kwargs: Any) -> Any:
-        """Only along the way: the finished model is evaluated from its folder."""
+        """Evaluate during the training only. The finished model is evaluated from its folder."""
         return super().test(*args, **kwargs) if self.iter + 1 < self.max_iter else {}
 
 
@@ -50,14 +50,16 @@ class Training:
     base: bool = False  # It has no teacher, so the method plays no part.
     deployed: CfgNode | None = None  # The config to save with the model, if not `cfg`.
 
-    RECORD: ClassVar[str] = "training.json"  # What decided the weights.
+    RECORD: ClassVar[str] = "training.json"  # The file that lists what decided the weights.
 
     @property
     def folder(self) -> ModelFolder:
+        """Return the model folder that this training writes."""
         return ModelFolder(Path(self.cfg.OUTPUT_DIR))
 
     @property
     def has_teacher(self) -> bool:
+        """Return whether the training starts from an earlier step's model."""
         return not self.base and not get_method(self.cfg.ILOD.METHOD).joint
 
     @property
@@ -65,9 +67,14 @@ class Training:
         return self.folder.path / self.RECORD
 
     def train(self, resume: bool = False, prepare: Callable[[], None] = lambda: None) -> bool:
-        """Train, unless this very training has finished before. Returns whether it trained.
+        """Train the model, unless this very training has finished before.
 
-        `prepare` is called once the folder is known to be this training's.
+        Args:
+            resume: continue from the last checkpoint of an interrupted training.
+            prepare: called before training, once the folder is known to be this training's.
+
+        Returns:
+            Whether any training was done.
         """
         inputs = training_inputs(self.cfg, self.class_names, self.base)
         with locked(self.folder.path, shared=True):
@@ -89,7 +96,7 @@ class Training:
         return True
 
     def adopt(self, weights: str) -> None:
-        """Take a trained detector for this stage's result."""
+        """Save a trained detector's checkpoint as this training's result, without training."""
         cfg = changed(self.cfg, {"MODEL.WEIGHTS": weights})
         model = IncrementalTrainer.build_model(changed(cfg, {"ILOD.METHOD": "finetune"}))
         inputs = training_inputs(changed(cfg, {"DATASETS.TRAIN": ()}), self.class_names, True)
@@ -135,35 +142,41 @@ class Training:
                 record = from_version_1(record, inputs, self.cfg)
             changes = differences(record, inputs)
         if changes:
+            listed = "\n  ".join(changes)
             raise InputError(
-                f"{self.folder.path} is taken by another training:\n  "
-                + "\n  ".join(changes)
-                + "\n"
+                f"{self.folder.path} is taken by another training:\n  {listed}\n"
                 "Nothing was overwritten. Choose another output folder, or delete this one."
             )
 
     def detector(self, weights: str | None = None) -> Detector:
-        """The finished model, or other weights in its place."""
+        """Return a detector for the finished model, or for other `weights` in its place."""
         cfg = changed(self.cfg, {"MODEL.WEIGHTS": weights or str(self.folder.weights)})
         return Detector(cfg, self.class_names)
 
     @property
     def detections(self) -> Path:
-        """Those of the last evaluation, as `Detections.save` writes them."""
+        """Return the file that holds the detections of the last evaluation."""
         return self.folder.path / "detections.npz"
 
     def evaluate(self, dataset: str, again: bool = False) -> dict[str, Any]:
-        """The finished model's results, stored for as long as nothing that decides them changes."""
+        """Evaluate the finished model, unless scores for the same inputs are stored.
+
+        Args:
+            dataset: the name of a registered dataset.
+            again: evaluate even if there are stored scores.
+
+        Returns:
+            The scores, as `Detector.evaluate` returns them.
+        """
         detector = self.detector()
         inputs = evaluation_inputs(for_measuring(detector.cfg), self.class_names, dataset)
         path = self.folder.path / "evaluation.json"
-        stored = (
-            json.loads(path.read_bytes()) if path.is_file() and self.detections.is_file() else {}
-        )
+        is_stored = path.is_file() and self.detections.is_file()
+        stored = json.loads(path.read_bytes()) if is_stored else {}
         if not any_process(again or stored.get("inputs") != inputs):
             return stored["results"]
-        results, found = detector.evaluate(dataset, f"{self.title}: evaluating")
+        results, detections = detector.evaluate(dataset, f"{self.title}: evaluating")
         if comm.is_main_process():
-            found[found.scores >= STILL_FOUND].save(self.detections)
+            detections[detections.scores >= STILL_DETECTED].save(self.detections)
             write_json(path, {"results": results, "inputs": inputs})
         return results

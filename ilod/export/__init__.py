@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 from .. import registration  # noqa: F401
 from ..errors import InputError
 from ..utils.ownership import OwnFiles
-from .check import check_file, made_up_picture
+from .check import check_file, synthetic_image
 from .formats import FORMATS
 from .model import ExportableModel
 
@@ -38,11 +38,11 @@ def export_model(cfg: CfgNode, class_names: Sequence[str], format: str, out: Pat
     if out.resolve() == Path(cfg.MODEL.WEIGHTS).resolve():
         raise InputError(f"{out} holds the weights to export. Name another file to write.")
 
-    detector = ExportableModel(cfg)
+    detector = ExportableModel.load(cfg)
     with OwnFiles().writing(out) as file, torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The tracer warns of each assertion in Detectron2.
         try:
-            FORMATS[format].write(detector, made_up_picture(96, 128), class_names, file)
+            FORMATS[format].write(detector, synthetic_image(96, 128), class_names, file)
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0][:200]
             raise InputError(f"{cfg.MODEL.WEIGHTS} has no {format} form: {cause}") from error

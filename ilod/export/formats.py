@@ -1,4 +1,4 @@
-"""Writing a `ExportableModel` in each format, and running what was written."""
+"""Writing an `ExportableModel` in each format, and running what was written."""
 
 import io
 import json
@@ -20,14 +20,14 @@ _OPSET = 17  # RoIAlign has Detectron2's alignment from 16 on.
 
 
 class Format(NamedTuple):
+    """An export format: the packages that it needs, and how to write and run a file."""
+
     packages: tuple[str, ...]
     write: Callable[[ExportableModel, Tensor, Sequence[str], Path], None]
-    run: Callable[[Path, Tensor, Tensor], OutputTensors]  # Of a file, a picture and a threshold.
+    run: Callable[[Path, Tensor, Tensor], OutputTensors]  # Takes a file, an image and a threshold.
 
 
-def _write_onnx(
-    detector: ExportableModel, picture: Tensor, names: Sequence[str], path: Path
-) -> None:
+def _write_onnx(detector: ExportableModel, image: Tensor, names: Sequence[str], path: Path) -> None:
     import onnx
 
     if "keypoints" in detector.output_names:
@@ -36,7 +36,7 @@ def _write_onnx(
     content: Any = io.BytesIO()  # Writing by itself, PyTorch would not say that a disk is full.
     torch.onnx.export(
         detector,
-        (picture,),
+        (image,),
         content,
         input_names=["picture"],
         output_names=detector.output_names,
@@ -49,7 +49,7 @@ def _write_onnx(
     onnx.save(model, path, format="protobuf")
 
 
-def _run_onnx(path: Path, picture: Tensor, threshold: Tensor) -> OutputTensors:
+def _run_onnx(path: Path, image: Tensor, threshold: Tensor) -> OutputTensors:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -60,14 +60,14 @@ def _run_onnx(path: Path, picture: Tensor, threshold: Tensor) -> OutputTensors:
         path.read_bytes(), options, providers=["CPUExecutionProvider"]
     )
     names = [output.name for output in session.get_outputs()]
-    values = session.run(names, {"picture": picture.numpy()})
+    values = session.run(names, {"picture": image.numpy()})
     return dict(zip(names, map(torch.from_numpy, values), strict=True))
 
 
 def _write_script(
-    detector: ExportableModel, picture: Tensor, names: Sequence[str], path: Path
+    detector: ExportableModel, image: Tensor, names: Sequence[str], path: Path
 ) -> None:
-    traced = torch.jit.trace(detector, picture, strict=False, check_trace=False)
+    traced = torch.jit.trace(detector, image, strict=False, check_trace=False)
     content = io.BytesIO()
     torch.jit.save(traced, content, {"class_names.json": json.dumps(list(names))})
     # The debug records are the tracer's stack frames, with this machine's paths in them.
@@ -78,10 +78,10 @@ def _write_script(
                 target.writestr(copy(member), source.read(member))
 
 
-def _run_script(path: Path, picture: Tensor, threshold: Tensor) -> OutputTensors:
+def _run_script(path: Path, image: Tensor, threshold: Tensor) -> OutputTensors:
     module = torch.jit.load(io.BytesIO(path.read_bytes()))
     module.score_threshold = threshold
-    return module(picture)
+    return module(image)
 
 
 FORMATS = {

@@ -14,17 +14,17 @@ __all__ = ["resize_shortest_edge", "size_of"]
 _ONE = 1 << 22  # Pillow's fixed-point 1.
 
 
-def size_of(picture: Tensor) -> Tensor:
-    """The height and width of an (H, W, C) picture."""
-    sizes = picture.shape[:2]
+def size_of(image: Tensor) -> Tensor:
+    """Return the height and width of an (H, W, C) image, as a tensor."""
+    sizes = image.shape[:2]
     return torch.stack(sizes) if torch.jit.is_tracing() else torch.tensor(sizes)  # type: ignore[arg-type]
 
 
-def resize_shortest_edge(picture: Tensor, min_size: int, max_size: int) -> Tensor:
+def resize_shortest_edge(image: Tensor, min_size: int, max_size: int) -> Tensor:
     """Resize (H, W, C) uint8 as `ResizeShortestEdge` does. A `min_size` of 0 keeps the size."""
     if min_size == 0:
-        return picture
-    old = size_of(picture).double()
+        return image
+    old = size_of(image).double()
     # `number / tensor` would multiply by a reciprocal, and so round some halves the other way.
     shortest, longest = old.new_tensor([min_size]), old.new_tensor([max_size])
     shorter = old.amin(0, keepdim=True)
@@ -33,11 +33,11 @@ def resize_shortest_edge(picture: Tensor, min_size: int, max_size: int) -> Tenso
     new = is_shortest * shortest + (1 - is_shortest) * new
     new = new * (longest / new.amax(0, keepdim=True)).clamp(max=1)
     new = (new + 0.5).floor().clamp(min=1)
-    narrowed = _resize_rows(picture.transpose(0, 1), old[1:], new[1:]).transpose(0, 1)
+    narrowed = _resize_rows(image.transpose(0, 1), old[1:], new[1:]).transpose(0, 1)
     return _resize_rows(narrowed, old[:1], new[:1])
 
 
-def _resize_rows(picture: Tensor, old: Tensor, new: Tensor) -> Tensor:
+def _resize_rows(image: Tensor, old: Tensor, new: Tensor) -> Tensor:
     """Each of the `new` rows is a weighted sum of T of the `old` ones."""
     scale = old / new
     reach = scale.clamp(min=1)
@@ -45,9 +45,9 @@ def _resize_rows(picture: Tensor, old: Tensor, new: Tensor) -> Tensor:
     rows = (centres - reach + 0.5).floor().clamp(min=0) + _count(-(-2 * reach).floor())  # (new, T)
     weights = (1 - (rows - centres + 0.5).abs() / reach).clamp(min=0) * (rows < old).double()
     weights = (weights / weights.sum(1, keepdim=True) * _ONE + 0.5).int()
-    taps = picture.flatten(1)[torch.minimum(rows, old - 1).long()].int()  # (new, T, W * C)
+    taps = image.flatten(1)[torch.minimum(rows, old - 1).long()].int()  # (new, T, W * C)
     sums = weights[:, None] @ taps + _ONE // 2
-    return (sums.double() / _ONE).to(torch.uint8).reshape(-1, picture.shape[1], picture.shape[2])
+    return (sums.double() / _ONE).to(torch.uint8).reshape(-1, image.shape[1], image.shape[2])
 
 
 def _count(stop: Tensor) -> Tensor:

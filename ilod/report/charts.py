@@ -1,131 +1,121 @@
-"""The geometry of the page's line charts, which its template draws as SVG."""
+"""The page's line charts, which matplotlib draws as SVG.
 
+The legend is the page's own HTML, so no name of a user's is ever given to matplotlib.
+"""
+
+import io
+import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
+from matplotlib import style
+from matplotlib.colors import TABLEAU_COLORS
+from matplotlib.figure import Figure
 
-from .runs import read_losses
-from .series import Series
+from .series import Series, estimate
 
-__all__ = ["Chart", "accuracy_charts", "loss_charts"]
+__all__ = ["LINE_STYLES", "Chart", "accuracy_charts", "loss_charts", "render_svg"]
 
-_MAX_POINTS = 80  # Of a loss curve; more are averaged.
-_MAX_DECADES = 5  # Of a loss axis; what is smaller lies on its floor.
-
-
-class Axis(NamedTuple):
-    """Maps `low` to the pixel `start`, and `high` to `end`."""
-
-    low: float
-    high: float
-    start: float
-    end: float
-    ticks: dict[float, str]
-
-    def at(self, value: float) -> float:
-        return round(float(np.interp(value, (self.low, self.high), (self.start, self.end))), 1)
+_COLOURS = TABLEAU_COLORS.values()
+# Both matplotlib and CSS know these colours and dash patterns.
+LINE_STYLES = [(colour, dash) for dash in ("solid", "dashed", "dotted") for colour in _COLOURS]
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "ilod", "axes.grid": True, "grid.color": "0.9"}
+_MAX_POINTS = 80  # A loss curve with more points is averaged down to this many.
+_MAX_DECADES = 5  # A loss axis spans at most this many powers of ten.
 
 
-class Point(NamedTuple):
-    x: float
-    y: float
-    spread: float = 0
-    note: str = ""  # A point with a note is marked, and shows the note under the pointer.
+class Chart(NamedTuple):
+    """A chart's lines by name. Each is an (N, 3) array of x, y and the standard deviation of y."""
 
-
-class Line(NamedTuple):
-    name: str
-    style: int
-    points: list[Point]
-
-
-@dataclass
-class Chart:
     title: str
-    x_title: str
-    x: Axis
-    y: Axis
-    lines: list[Line]
-
-    WIDTH, HEIGHT = 360, 240  # A phone's width, so that text is never shrunk much.
-    LEFT, RIGHT, TOP, BOTTOM = 46, 332, 10, 200
+    lines: dict[str, np.ndarray]
+    is_loss: bool = False
 
 
 def accuracy_charts(series: Sequence[Series]) -> list[Chart]:
-    """Mean AP50 of all, old and new classes by the number of classes, on one scale."""
-    parts = {"All classes": "AP50", "Old classes": "AP50_old", "New classes": "AP50_new"}
-    charts = {
-        title: [_accuracy(one, style, key) for style, one in enumerate(series)]
-        for title, key in parts.items()
-    }
-    points = [point for lines in charts.values() for line in lines for point in line.points]
-    if len({point.x for point in points}) < 2:  # The summary says as much.
+    """Chart the mAP of all, the old and the new classes against the number of classes."""
+    if len({len(step.per_class) for one in series for step in one.steps}) < 2:
         return []
-    counts = sorted({len(step.per_class) for one in series for step in one.steps})
-    x = _axis(counts[0] - 0.2, counts[-1] + 0.2, Chart.LEFT, Chart.RIGHT)
-    if len(counts) <= 11 and min(np.diff(counts), default=1) * 16 >= counts[-1] - counts[0]:
-        x = x._replace(ticks={count: str(count) for count in counts})
-    low = max(min(point.y - point.spread for point in points) - 1, 0) // 10 * 10
-    high = min(max(point.y + point.spread for point in points) // 10 * 10 + 10, 100)
-    y = _axis(low, high, Chart.BOTTOM, Chart.TOP)
-    return [
-        Chart(title, "number of classes", x, y, lines)
-        for title, lines in charts.items()
-        if any(line.points for line in lines)
-    ]
-
-
-def _accuracy(series: Series, style: int, key: str) -> Line:
-    points = [
-        Point(len(step.per_class), ap.mean, ap.spread or 0, f"step {step.step}: {ap}")
-        for index, step in enumerate(series.steps)
-        if (ap := series.metric(index, key))
-    ]
-    return Line(series.name, style, points)
+    charts = []
+    for group, key in {"All": "AP50", "Old": "AP50_old", "New": "AP50_new"}.items():
+        lines = defaultdict(list)
+        for one in series:
+            for index, step in enumerate(one.steps):
+                if ap := estimate(getattr(seed, key) for seed in one.seeds(index)):
+                    lines[one.name].append((len(step.per_class), ap.mean, ap.spread or 0))
+        charts.append(Chart(f"{group} classes", {k: np.array(x) for k, x in lines.items()}))
+    return [chart for chart in charts if chart.lines]
 
 
 def loss_charts(series: Series) -> list[Chart]:
-    """A chart on a logarithmic scale for each step that logged losses, averaged over the seeds."""
-    styles: dict[str, int] = {}
+    """Chart the losses of each step that logged any, averaged over the seeds."""
     charts = []
     for index, step in enumerate(series.steps):
         logged: dict[str, list[tuple[int, float]]] = defaultdict(list)
-        for run, steps in series.trials:
-            for name, values in read_losses(run, steps[index]).items():
-                logged[name] += values.items()
-        lines = [
-            Line(name, styles.setdefault(name, len(styles)), points)
-            for name in sorted(logged, key=lambda name: name != "total_loss")
-            if (points := _log_curve(logged[name]))
-        ]
-        if points := [point for line in lines for point in line.points]:
-            high = math.floor(max(point.y for point in points)) + 1
-            low = max(math.floor(min(point.y for point in points)), high - _MAX_DECADES)
-            ticks: dict[float, str] = {power: f"{10.0**power:g}" for power in range(low, high + 1)}
-            last = max(iteration for values in logged.values() for iteration, _ in values)
-            x = _axis(0, last, Chart.LEFT, Chart.RIGHT)
-            y = Axis(low, high, Chart.BOTTOM, Chart.TOP, ticks)
-            charts.append(Chart(f"Step {step.step}", "iteration", x, y, lines))
-    return charts
+        for run in series.runs:
+            if (folder := run.steps[index].folder) is not None:
+                for name, values in _read_losses(run.file.parent / folder / "metrics.json").items():
+                    logged[name] += values.items()
+        names = sorted(logged, key=lambda name: name != "total_loss")
+        lines = {name: curve for name in names if len(curve := _loss_curve(logged[name]))}
+        charts.append(Chart(f"Step {step.step}", lines, is_loss=True))
+    return [chart for chart in charts if chart.lines]
 
 
-def _log_curve(values: list[tuple[int, float]]) -> list[Point]:
-    last = max(1, *(iteration for iteration, _ in values))
-    bins = defaultdict(list)
-    for iteration, value in sorted(values):
-        bins[math.ceil(iteration / last * _MAX_POINTS)].append((iteration, value))
-    means = [list(map(fmean, zip(*pairs, strict=True))) for pairs in bins.values()]
-    points = [Point(iteration, math.log10(value)) for iteration, value in means if value > 0]
-    return [points[0]._replace(note=f"{10 ** points[0].y:.3g}")] if len(points) == 1 else points
+def _read_losses(file: Path) -> dict[str, dict[int, float]]:
+    """Read each loss by iteration, counted from 1. A resumed training's values win."""
+    losses: dict[str, dict[int, float]] = defaultdict(dict)
+    for line in file.read_bytes().splitlines() if file.is_file() else ():
+        try:
+            record = json.loads(line)
+            iteration = record["iteration"] + 1
+            for name, value in record.items():
+                if name.startswith(("loss", "total_loss")) and math.isfinite(value):
+                    losses[name][iteration] = value
+        except (ValueError, KeyError, TypeError):
+            continue  # A training that is killed leaves half a line.
+    return losses
 
 
-def _axis(low: float, high: float, start: float, end: float) -> Axis:
-    values = MaxNLocator(5, steps=[1, 2, 5, 10], integer=True).tick_values(low, high)
-    ticks = {value: f"{round(value):,}" for value in values if low <= value <= high}
-    return Axis(low, high, start, end, ticks)
+def _loss_curve(values: list[tuple[int, float]]) -> np.ndarray:
+    """Average neighbouring iterations, and keep the points that a logarithmic axis can show."""
+    points = np.array([(iteration, loss, 0) for iteration, loss in values])
+    bins = np.ceil(points[:, 0] / max(points[:, 0].max(), 1) * _MAX_POINTS)
+    means = np.array([points[bins == index].mean(0) for index in np.unique(bins)])
+    return means[means[:, 1] > 0]
+
+
+@style.context(["default", _STYLE])  # A user's matplotlibrc plays no part.
+def render_svg(chart: Chart, names: Sequence[str]) -> str:
+    """Draw a chart as an <svg> element that is legible at a phone's width.
+
+    Args:
+        chart: what to draw.
+        names: the names in the legend. The i-th is drawn in the i-th of `LINE_STYLES`.
+    """
+    figure = Figure(figsize=(4, 2.7))
+    axes = figure.add_axes((0.16, 0.17, 0.79, 0.79))
+    for name, points in chart.lines.items():
+        colour, dash = LINE_STYLES[names.index(name) % len(LINE_STYLES)]
+        x, y, spread = points.T
+        marker = "" if chart.is_loss and len(points) > 1 else "o"
+        errors = spread if spread.any() else None
+        axes.errorbar(x, y, errors, color=colour, linestyle=dash, marker=marker, markersize=4)
+    axes.locator_params("x", nbins=5, integer=True, min_n_ticks=1)
+    if chart.is_loss:
+        axes.set(xlabel="iteration", yscale="log")
+        low, high = np.log10(axes.get_ylim())
+        axes.set_ylim(10 ** np.floor(max(low, high - _MAX_DECADES)), 10 ** np.ceil(high))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+    else:
+        axes.set(xlabel="number of classes", ylabel="AP50, %", ylim=(0, 100))
+    text = io.StringIO()
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    )
+    return "<svg" + text.getvalue().partition("<svg")[2]

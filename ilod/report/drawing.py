@@ -1,16 +1,23 @@
-"""Detections drawn on pictures, and sheets of such pictures."""
+"""Detections drawn on images, and sheets of such images.
+
+Masks and keypoints are torchvision's work. Boxes are not: its `draw_bounding_boxes` and
+Detectron2's Visualizer write in one font, in which many scripts' class names would be unreadable.
+"""
 
 import colorsys
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 import numpy as np
+import torch
+from detectron2.structures import Instances
 from numpy.typing import ArrayLike
-from PIL import Image, ImageColor, ImageDraw
+from PIL import Image, ImageColor, ImageDraw, ImageOps
+from torchvision.utils import draw_keypoints, draw_segmentation_masks
 
 from .lettering import letter
 
-__all__ = ["class_colour", "contact_sheet", "draw", "draw_shapes"]
+__all__ = ["class_colour", "contact_sheet", "draw", "draw_instances"]
 
 Colour = tuple[int, ...]
 Box = tuple[int, int, int, int]
@@ -23,7 +30,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Steps of this size never bring two hues clos
 
 
 def class_colour(index: int) -> Colour:
-    """The RGB colour of a class, which depends on nothing but its index."""
+    """Return the RGB colour of a class, which depends on nothing but its index."""
     if index < len(_PALETTE):
         return ImageColor.getrgb(_PALETTE[index])
     rgb = colorsys.hls_to_rgb(index * _GOLDEN_RATIO % 1, (0.35, 0.5, 0.7)[index % 3], 0.85)
@@ -37,47 +44,44 @@ def draw(
     scores: ArrayLike | None = None,
     *,
     class_names: Sequence[str],
-    dashed: ArrayLike | None = None,
+    dashed: ArrayLike = False,
     min_side: int = 0,
 ) -> Image.Image:
-    """A copy of (H, W, 3) RGB `pixels` with M boxes, whose lines and text scale with the picture.
+    """Return a copy of an image with M named boxes, whose lines and text scale with the image.
 
     Args:
+        pixels: (H, W, 3) uint8 RGB.
         boxes: (M, 4) as x0, y0, x1, y1.
         labels: (M,) indices into `class_names`.
         scores: (M,) from 0 to 1.
-        dashed: (M,) true for the boxes to draw as missed.
-        min_side: a picture whose shorter side is less than this is enlarged to it.
+        class_names: the name of each class.
+        dashed: (M,) true for the boxes to draw dashed, and to mark as lost.
+        min_side: an image whose shorter side is less than this is enlarged to it.
     """
-    picture = Image.fromarray(pixels)
-    zoom = max(min_side / min(picture.size), 1)
-    if zoom > 1:
-        size = round(picture.width * zoom), round(picture.height * zoom)
-        picture = picture.resize(size, Image.Resampling.BICUBIC)
-    corners = np.asarray(boxes, float).reshape(-1, 2, 2) * zoom
-    corners = np.sort(corners, axis=1).clip(0, np.subtract(picture.size, 1))
+    image = Image.fromarray(pixels)
+    zoom = max(min_side / min(image.size), 1)
+    image = image.resize((round(image.width * zoom), round(image.height * zoom)))
+    corners = np.sort(np.reshape(boxes, (-1, 2, 2)) * zoom, 1).clip(0, np.subtract(image.size, 1))
     rectangles = corners.round().astype(int).reshape(-1, 4).tolist()
     classes = np.asarray(labels, int).tolist()
-    missed = np.zeros(len(classes), bool) if dashed is None else np.asarray(dashed, bool)
-    texts = [class_names[index] for index in classes]
-    order = list(range(len(classes)))
-    if scores is not None:
-        values = np.asarray(scores, float)
-        texts = [f"{text} {score:.0%}" for text, score in zip(texts, values, strict=True)]
-        order.sort(key=lambda i: values[i])  # The surest are drawn last, on top.
-    texts = [f"lost: {class_names[classes[i]]}" if missed[i] else x for i, x in enumerate(texts)]
+    is_lost = np.broadcast_to(dashed, len(classes))
+    # The most confident are drawn last, on top.
+    order = range(len(classes)) if scores is None else np.argsort(scores, kind="stable")
 
-    side = (picture.width * picture.height) ** 0.5
+    side = (image.width * image.height) ** 0.5
     width, font_size = max(round(side / 240), 1), max(round(side / 38), 9)
-    pen = ImageDraw.Draw(picture)
+    pen = ImageDraw.Draw(image)
     for i in order:
-        if missed[i]:
+        if is_lost[i]:
             _dashed_rectangle(pen, rectangles[i], class_colour(classes[i]), width)
         else:
             pen.rectangle(rectangles[i], outline=class_colour(classes[i]), width=width)
-    for i in order:  # After all the lines, so that none crosses a name.
-        _tag(picture, letter(texts[i], font_size), rectangles[i], classes[i], bool(missed[i]))
-    return picture
+    for i in order:  # The names come after all the lines, so that no line crosses one.
+        name = class_names[classes[i]]
+        score = "" if scores is None else f" {np.asarray(scores)[i]:.0%}"
+        text = letter(f"lost: {name}" if is_lost[i] else name + score, font_size)
+        _tag(image, text, rectangles[i], classes[i], is_lost[i])
+    return image
 
 
 def _dashed_rectangle(pen: ImageDraw.ImageDraw, box: Box, colour: Colour, width: int) -> None:
@@ -91,65 +95,51 @@ def _dashed_rectangle(pen: ImageDraw.ImageDraw, box: Box, colour: Colour, width:
             pen.rectangle((x, y, x + inset, min(y + dash - 1, y1)), fill=colour)
 
 
-def _tag(picture: Image.Image, mask: Image.Image, box: Box, label: int, hollow: bool) -> None:
-    """Put a name above its box, or inside it at the top of the picture."""
-    x = max(min(box[0], picture.width - mask.width), 0)
+def _tag(image: Image.Image, mask: Image.Image, box: Box, label: int, hollow: bool) -> None:
+    """Put a name above its box, or inside it at the top of the image."""
+    x = max(min(box[0], image.width - mask.width), 0)
     y = box[1] - mask.height if box[1] >= mask.height else box[1]
     colour = class_colour(label)
     is_dark = np.dot(colour, (0.299, 0.587, 0.114)) < 135
     area = x, y, x + mask.width - 1, y + mask.height - 1
-    ImageDraw.Draw(picture).rectangle(area, fill="white" if hollow else colour, outline=colour)
-    picture.paste("white" if is_dark and not hollow else "black", (x, y), mask)
+    ImageDraw.Draw(image).rectangle(area, fill="white" if hollow else colour, outline=colour)
+    image.paste("white" if is_dark and not hollow else "black", (x, y), mask)
 
 
-def draw_shapes(
-    pixels: np.ndarray,
-    labels: np.ndarray,
-    masks: np.ndarray | None = None,
-    keypoints: np.ndarray | None = None,
-) -> np.ndarray:
-    """A copy of the picture with (M, H, W) masks tinted, and (M, J, 3) keypoints dotted."""
-    pixels = pixels.copy()
-    for row, mask in enumerate(() if masks is None else masks):
-        pixels[mask] = 0.55 * pixels[mask] + 0.45 * np.array(class_colour(labels[row]))
-    picture, radius = Image.fromarray(pixels), max(2, max(pixels.shape) // 250)
-    pen = ImageDraw.Draw(picture)
-    for row, points in enumerate(() if keypoints is None else keypoints):
-        for x, y, _ in points[points[:, 2] > 0.05]:  # As in Detectron2's own drawings.
-            pen.ellipse(
-                [x - radius, y - radius, x + radius, y + radius], class_colour(labels[row]), "white"
-            )
-    return np.asarray(picture)
+def draw_instances(pixels: np.ndarray, instances: Instances, names: Sequence[str]) -> Image.Image:
+    """Return a copy of an image with a model's boxes, masks and keypoints.
+
+    Args:
+        pixels: (H, W, 3) uint8 RGB.
+        instances: the detections in that image, on the CPU.
+        names: the name of each class.
+    """
+    image, classes = torch.tensor(pixels).permute(2, 0, 1), instances.pred_classes
+    rows = {class_colour(index): classes == index for index in classes.unique().tolist()}
+    if instances.has("pred_masks") and rows:
+        masks = torch.stack([instances.pred_masks[own].any(0) for own in rows.values()])
+        image = draw_segmentation_masks(image, masks, alpha=0.45, colors=list(rows))
+    if instances.has("pred_keypoints"):
+        radius = max(2, max(pixels.shape) // 250)
+        for colour, own in rows.items():
+            points, scores = instances.pred_keypoints[own].split([2, 1], dim=2)
+            visible = scores > 0.05  # As in Detectron2's own drawings.
+            image = draw_keypoints(image, points, colors=colour, radius=radius, visibility=visible)
+    columns = (x.numpy() for x in (instances.pred_boxes.tensor, classes, instances.scores))
+    return draw(image.permute(1, 2, 0).numpy(), *columns, class_names=names)
 
 
-def contact_sheet(
-    rows: Sequence[Sequence[Image.Image]],
-    column_titles: Sequence[str] | None = None,
-    row_titles: Sequence[str] | None = None,
-) -> Image.Image:
-    """Pictures in a grid, at their own sizes. Each title stands above its column or row."""
-    columns = max([len(column_titles or ()), *map(len, rows)])
-    widths = [max((r[c].width for r in rows if c < len(r)), default=1) for c in range(columns)]
-    font_size = max(max(widths, default=0) // 22, 13)
+def contact_sheet(rows: Sequence[Sequence[Image.Image]], titles: Sequence[str] = ()) -> Image.Image:
+    """Lay out rows of images in a grid, at their own sizes, with a title above each column."""
+    font_size = max(max((image.width for row in rows for image in row), default=0) // 22, 13)
     gap = font_size // 2
-    heads = [letter(title, font_size) for title in column_titles or ()]
-    for column, head in enumerate(heads):
-        widths[column] = max(widths[column], head.width)
+    headings = [ImageOps.invert(letter(title, font_size)) for title in titles]
+    rows = [row for row in (headings, *rows) if row]
+    widths = (max(image.width for image in column if image) for column in zip_longest(*rows))
     lefts = list(accumulate((width + gap for width in widths), initial=gap))
-
-    # Lines of pictures and of lettering, from the top down.
-    lines: list[tuple[Sequence[Image.Image], bool]] = [(heads, True)]
-    for index, row in enumerate(rows):
-        if row_titles:
-            lines.append(([letter(row_titles[index], font_size)], True))
-        lines.append((row, False))
-    placed, top = [], gap
-    for items, is_text in lines:
-        placed += [(item, left, top, is_text) for item, left in zip(items, lefts, strict=False)]
-        top += max((item.height + (gap // 2 if is_text else gap) for item in items), default=0)
-
-    right = max((left + item.width for item, left, _, _ in placed), default=0)
-    sheet = Image.new("RGB", (right + gap, top), "white")
-    for item, x, y, is_text in placed:
-        sheet.paste("black" if is_text else item, (x, y), item if is_text else None)
+    tops = list(accumulate((max(x.height for x in row) + gap for row in rows), initial=gap))
+    sheet = Image.new("RGB", (lefts[-1], tops[-1]), "white")
+    for row, top in zip(rows, tops, strict=False):
+        for image, left in zip(row, lefts, strict=False):
+            sheet.paste(image, (left, top))
     return sheet

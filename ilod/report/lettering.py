@@ -1,4 +1,4 @@
-"""Any text as pixels, from the fonts that are installed."""
+"""Rendering text in any script, with whichever installed fonts have its characters."""
 
 import math
 import unicodedata
@@ -17,7 +17,7 @@ _DEFAULT = str(_BUNDLED / "fonts" / "ttf" / "DejaVuSans.ttf")
 
 @lru_cache(maxsize=4096)
 def letter(text: str, size: int) -> Image.Image:
-    """A mask of one line of text, with a margin. Its height depends on `size` alone."""
+    """Render one line of text as a mask with a margin. Its height depends only on `size`."""
     runs = [(part, _font(file, size)) for part, file in spell(text)]
     margin = max(size // 4, 2)
     width = math.ceil(sum(font.getlength(part) for part, font in runs))
@@ -30,7 +30,10 @@ def letter(text: str, size: int) -> Image.Image:
 
 
 def spell(text: str) -> list[tuple[str, str]]:
-    """Runs of text, each with a font file that has it. What no font has reads as [U+732B]."""
+    """Split text into runs, each with a font file that has its characters.
+
+    A character that no font has is spelled by its code point, as in [U+732B].
+    """
     runs = []
     for file, group in groupby(unicodedata.normalize("NFC", text), _font_with):
         part = "".join(char if file else f"[U+{ord(char):04X}]" for char in group)

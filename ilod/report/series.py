@@ -1,87 +1,75 @@
-"""Runs that differ in their seed alone, taken together."""
+"""Finding the results of runs, and grouping the runs that differ only in their seed."""
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from .runs import Run, Step
-from .terminal import objects, supported
+from ..errors import InputError
+from ..experiment.results import Results, StepScores
 
-__all__ = ["Estimate", "Series", "estimate", "group_runs"]
+__all__ = ["Estimate", "Run", "Series", "estimate", "group_runs", "read_runs"]
 
 _SEED = re.compile(r"seed\d+")
 
 
 class Estimate(NamedTuple):
+    """A mean over seeds, with the sample standard deviation if there are several."""
+
     mean: float
-    spread: float | None  # The sample standard deviation; None for a single value.
+    spread: float | None
 
     def __str__(self) -> str:
         return f"{self.mean:.1f}" + ("" if self.spread is None else f" ± {self.spread:.1f}")
 
 
 def estimate(values: Iterable[float | None]) -> Estimate | None:
+    """Average the values that are not None. Return None if there are none."""
     known = [value for value in values if value is not None]
     return Estimate(fmean(known), stdev(known) if len(known) > 1 else None) if known else None
 
 
-class Trial(NamedTuple):
-    """A run's steps on one of its test sets."""
+class Run(NamedTuple):
+    """A results file, and its steps on one of its test sets."""
 
-    run: Run
-    steps: list[Step]
+    file: Path  # Absolute, with no links.
+    results: Results
+    steps: list[StepScores]
 
 
 @dataclass
 class Series:
-    """One method on one protocol. Steps are addressed by their position."""
+    """The runs of one method on one protocol and test set, one for each seed."""
 
     name: str
-    trials: list[Trial]
+    runs: list[Run]
 
     @property
-    def steps(self) -> list[Step]:
-        """Those of the first seed, for what all seeds have in common."""
-        return self.trials[0].steps
+    def steps(self) -> list[StepScores]:
+        """Return the first seed's steps, for what all seeds have in common."""
+        return self.runs[0].steps
 
     @property
     def class_names(self) -> list[str]:
-        """Those that are scored at some step. A user's test set may lack all the old ones."""
+        """Return the classes that some step has an AP for, or all of them if none has."""
         scores = [item for step in self.steps for item in step.per_class.items()]
         scored = {name for name, score in scores if score.AP50 is not None}
         return [name for name in dict(scores) if name in scored or not scored]
 
-    def metric(self, index: int, key: str) -> Estimate | None:
-        return estimate(getattr(trial.steps[index], key) for trial in self.trials)
+    def seeds(self, index: int) -> list[StepScores]:
+        """Return every seed's scores at a position in `steps`."""
+        return [run.steps[index] for run in self.runs]
 
     def class_ap(self, index: int, name: str) -> Estimate | None:
-        scores = (trial.steps[index].per_class.get(name) for trial in self.trials)
-        return estimate(score.AP50 for score in scores if score)
-
-    def figure(self, index: int, key: str, name: str | None = None) -> Estimate | str | None:
-        """Return a mean, or a class's AP50, with its interval or with its spread over seeds."""
-        step = self.steps[index]
-        value = self.metric(index, key) if name is None else self.class_ap(index, name)
-        if len(self.trials) > 1 or (name is not None and name not in step.per_class):
-            return value
-        text = supported(step.model_dump(), key, name)
-        return None if text == "n/a" else text
-
-    def objects(self, index: int, name: str | None = None) -> int | str | None:
-        """Return the number of objects behind a step's means, or behind a class's AP."""
-        step = self.steps[index]
-        if name is None:
-            return objects(step.model_dump())
-        own = step.evidence.per_class.get(name) if step.evidence else None
-        return own.objects if own else None
+        """Return a class's AP50 at a position in `steps`, averaged over the seeds."""
+        return estimate(x.per_class[name].AP50 for x in self.seeds(index) if name in x.per_class)
 
     def changes(self) -> list[tuple[str, float]]:
-        """Each class's AP50 at the last step minus its first known one, the worst first."""
+        """Return each class's AP50 at the last step minus its first known one, the worst first."""
         changes = []
         for name in self.class_names:
             *earlier, last = (self.class_ap(index, name) for index in range(len(self.steps)))
@@ -89,27 +77,50 @@ class Series:
                 changes.append((name, last.mean - first.mean))
         return sorted(changes, key=lambda change: change[1])
 
-    def retention(self) -> Estimate | None:
-        found = (trial.run.results.retention for trial in self.trials)
-        return estimate(retention.retention for retention in found if retention)
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """Read some results, and return a run for each file and test set.
+
+    Args:
+        paths: each is a results file, a run's folder, or a folder somewhere above several runs.
+    """
+    if not paths:
+        raise InputError("Name at least one run to report on.")
+    runs = []
+    for file in dict.fromkeys(file.resolve() for path in paths for file in _find_results(path)):
+        results = Results.load(file)
+        if not results.steps:
+            raise InputError(f"{file} has no scores to report on.")
+        # Every step has an entry for each test set, in the same order.
+        num_datasets = sum(step.step == results.steps[0].step for step in results.steps)
+        runs += [Run(file, results, results.steps[i::num_datasets]) for i in range(num_datasets)]
+    return runs
+
+
+def _find_results(path: Path) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"{path}: there is no such file or folder.")
+    for file in path, path / "results.json":
+        if file.is_file():
+            return [file]
+    if files := sorted(path.rglob("results.json")):
+        return files
+    raise InputError(f"{path} holds no results.json, and nor do the folders in it.")
 
 
 def group_runs(runs: Sequence[Run]) -> list[Series]:
-    """Runs with equal seeds differ in something else, so their folders then tell them apart."""
-    groups = _split([trial for run in runs for trial in _trials(run)], _experiment)
-    for key in _folder_of_any_seed, id:
-        groups = [
-            part
-            for group in groups
-            for part in (_split(group, key) if _repeats_a_seed(group) else [group])
-        ]
-    series = [Series(group[0].run.results.method or "given weights", group) for group in groups]
+    """Group runs by method, protocol and test set, and give each group a name of its own."""
+    groups = _split(runs, _experiment)
+    # Runs with the same seed differ in something else, as in an ablation, so they are kept apart.
+    for key in (lambda run: _SEED.sub("seed*", str(run.file))), id:
+        groups = [part for group in groups for part in _split_repeated_seeds(group, key)]
+    series = [Series(group[0].results.method or "given weights", group) for group in groups]
 
     root = Path(os.path.commonpath([run.file.parent for run in runs]))
-    details: list[Callable[[Series], str]] = [  # To tell apart series of one method.
+    details: list[Callable[[Series], str]] = [  # These tell apart the series of one method.
         lambda one: _folder(one, root),
         lambda one: one.steps[-1].dataset,
-        lambda one: one.trials[0].run.file.name,
+        lambda one: one.runs[0].file.name,
     ]
     for detail in details:
         counts = Counter(one.name for one in series)
@@ -121,35 +132,21 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
 
 
 def _folder(series: Series, root: Path) -> str:
-    folder = series.trials[0].run.file.parent.relative_to(root).as_posix()
-    return _SEED.sub("seed*", folder) if len(series.trials) > 1 else folder
+    folder = series.runs[0].file.parent.relative_to(root).as_posix()
+    return _SEED.sub("seed*", folder) if len(series.runs) > 1 else folder
 
 
-def _trials(run: Run) -> list[Trial]:
-    """A step has a row for each test set, in the same order at every step."""
-    seen: Counter[int] = Counter()
-    trials: dict[int, Trial] = {}
-    for step in run.results.steps:
-        trials.setdefault(seen[step.step], Trial(run, [])).steps.append(step)
-        seen[step.step] += 1
-    return list(trials.values())
-
-
-def _split(trials: list[Trial], key: Callable[[Trial], Hashable]) -> list[list[Trial]]:
-    groups: dict[Hashable, list[Trial]] = {}
-    for trial in trials:
-        groups.setdefault(key(trial), []).append(trial)
+def _split(runs: Sequence[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
     return list(groups.values())
 
 
-def _experiment(trial: Trial) -> Hashable:
-    steps = ((x.step, x.dataset, x.ap_rule, x.proposals, *x.per_class) for x in trial.steps)
-    return trial.run.results.method, *steps
+def _split_repeated_seeds(runs: list[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+    return _split(runs, key) if len({run.results.seed for run in runs}) < len(runs) else [runs]
 
 
-def _folder_of_any_seed(trial: Trial) -> Hashable:
-    return _SEED.sub("seed*", str(trial.run.file))
-
-
-def _repeats_a_seed(trials: list[Trial]) -> bool:
-    return len({trial.run.results.seed for trial in trials}) < len(trials)
+def _experiment(run: Run) -> Hashable:
+    steps = ((x.step, x.dataset, x.ap_rule, x.proposals, *x.per_class) for x in run.steps)
+    return run.results.method, *steps

@@ -1,177 +1,206 @@
-"""The tables of a report, and their CSV, Markdown and LaTeX forms."""
+"""The tables of results. The terminal, the page, Markdown and LaTeX all show these."""
 
-import csv
-import io
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .series import Series, estimate
-from .terminal import ERROR_KINDS, ap_unit, cell, columns
+from ..experiment.results import Retention, Scores
+from .series import Estimate, Series, estimate
 
-__all__ = ["Table", "as_csv", "as_latex", "as_markdown", "errors", "summary"]
+__all__ = [
+    "ScoredModel",
+    "Table",
+    "ap_unit",
+    "cell",
+    "class_table",
+    "error_table",
+    "metric_table",
+    "retention_notes",
+    "retention_table",
+    "series_models",
+    "summary_table",
+]
 
-_CSV = (
-    *("AP50", "AP50_old", "AP50_new", "AP50_all_point", "AP50_all_point_old"),
-    *("AP50_all_point_new", "AP75", "AP", "AP_old", "AP_new", "forgetting"),
-)
-_CONDITIONS = "ap_rule", "proposals"
-_AGES = {"": "all", "_old": "old", "_new": "new"}
-_LATEX_ROWS = 40  # A tabular cannot run on to the next page.
-_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    "±": r"$\pm$",
-    # These would join a row's closing \\, or a neighbour in a ligature.
-    "[": "{[}",
-    "*": "{*}",
-    "-": "-{}",
-    "`": r"\`{}",
+# Each of these maps the keys of the results to column headings.
+_ERRORS = {
+    "found": "found",
+    "missed_by_rpn": "no proposal",
+    "missed_by_head": "low score",
+    "badly_placed": "misplaced",
+    "confused_with_old": "on old",
+    "confused_with_new": "on new",
+    "on_background": "on nothing",
 }
+_METRICS = {"AP50": "AP50", "AP50_all_point": "AP50, all-point", "AP75": "AP75", "AP": "AP50 to 95"}
+_MEANS = {"AP50_old": "old", "AP50_new": "new", "AP50": "all", "AP50_all_point": "all-point"}
+_COCO_MEANS = {"AP_old": "AP old", "AP_new": "AP new", "AP": "AP all"}
 
 
 class Table(NamedTuple):
-    """The first column is text, and the others are figures."""
+    """A table whose first column is text, and whose other columns are figures."""
 
     title: str
     header: list[str]
     rows: list[list[str]]
 
 
-def summary(series: Sequence[Series], every_step: bool = False) -> Table:
-    """A row for each series' last step, or for every step. Columns with no figure are left out."""
-    rows: list[dict[str, Any]] = []
+class ScoredModel(NamedTuple):
+    """A model as a row or a column of a table, with its scores under each seed."""
+
+    name: str
+    seeds: Sequence[Scores]
+    retention: Estimate | None = None
+
+    def score(self, key: str, name: str | None = None) -> str:
+        """Format a score with its 95% interval, as "71.8 (65-78)", or with its spread over seeds.
+
+        Args:
+            key: a field of `Scores`, such as "AP50_new".
+            name: a class, for that class's score in place of the mean.
+        """
+        if name is not None and name not in self.seeds[0].per_class:
+            return ""  # The model does not have this class.
+        scores = [seed if name is None else seed.per_class.get(name) for seed in self.seeds]
+        value = estimate(getattr(one, key, None) for one in scores)
+        support = self.seeds[0].support(key, name)
+        if len(self.seeds) > 1 or not support or not support.objects or key == "forgetting":
+            return cell(value)
+        if value is None:
+            return "too few" if key in self.seeds[0].model_fields_set else "n/a"
+        low, high = support.intervals[key.removesuffix("_old").removesuffix("_new")]
+        return f"{value} ({low:.0f}-{high:.0f})"
+
+    def objects(self) -> str | None:
+        """Format the numbers of old and new objects behind the means, as "120 + 35"."""
+        evidence = self.seeds[0].evidence
+        if evidence and evidence.old and evidence.new and evidence.new.objects:
+            return f"{evidence.old.objects} + {evidence.new.objects}"
+        return str(evidence.all.objects) if evidence else None
+
+
+def series_models(series: Sequence[Series], every_step: bool = False) -> list[ScoredModel]:
+    """Return the model of each series' last step, or of every step."""
+    models = []
     for one in series:
-        last = len(one.steps) - 1
-        for index in range(0 if every_step else last, last + 1):
-            step = one.steps[index]
-            rows.append(
-                {"method": one.name}
-                | {title: one.figure(index, key) for title, key in columns(_rules(series)).items()}
-                | {"retention": one.retention() if index == last else None}
-                | {"objects": one.objects(index)}
-                | {"step": step.step, "classes": len(step.per_class), "seeds": len(one.trials)}
-            )
-    header = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-    if every_step:
-        header.insert(1, header.pop(header.index("step")))
-    when = "each" if every_step else "the last"
-    title = f"Mean AP50 ({ap_unit(_rules(series))}) after {when} step"
-    if "coco" in _rules(series):
-        title += "; AP is over IoU 0.5 to 0.95"
-    if any(len(one.trials) == 1 and one.steps[-1].evidence for one in series):
-        title += "; 95% intervals in brackets"
-    for source in dict.fromkeys(filter(None, (one.steps[-1].proposals for one in series))):
-        title += f"; Fast R-CNN's proposals: {source}"
-    return Table(title, header, [[cell(row[key]) for key in header] for row in rows])
+        retention = estimate(x.results.retention.retention for x in one.runs if x.results.retention)
+        if every_step:
+            models += [ScoredModel(one.name, one.seeds(i)) for i in range(len(one.steps) - 1)]
+        models.append(ScoredModel(one.name, one.seeds(-1), retention))
+    return models
 
 
-def _rules(series: Sequence[Series]) -> list[str]:
-    return [one.steps[-1].ap_rule for one in series]
+def cell(value: Any) -> str:
+    """Format a value for a table: a float to one decimal, and None as "n/a"."""
+    if value is None:
+        return "n/a"
+    return f"{value:.1f}" if isinstance(value, float) else str(value)
 
 
-def errors(series: Sequence[Series]) -> Table:
-    rows = []
-    for one in series:
-        for group in one.steps[-1].errors:
-            seeds = [trial.steps[-1].errors.get(group, {}) for trial in one.trials]
-            shares = (estimate(seed.get(kind) for seed in seeds) for kind in ERROR_KINDS)
-            rows.append([f"{one.name}, {group}", *map(cell, shares)])
-    return Table("Per 100 objects, after the last step", ["classes", *ERROR_KINDS.values()], rows)
+def ap_unit(*rules: str) -> str:
+    """Say what a table's AP is measured in, given the AP rules of its models."""
+    names = {"voc": "11-point", "coco": "COCO's rule"}
+    return " or ".join(names[rule] for rule in dict.fromkeys(rules)) + ", %"
 
 
-def _by_class(series: Sequence[Series]) -> Table:
-    header = ["class", *(one.name for one in series)]
-    rows = [[x, *(cell(one.figure(-1, "AP50", x)) for one in series)] for x in _classes(series)]
-    if any(one.steps[-1].evidence for one in series):
-        header.append("objects")
-        for row in rows:
-            counts = dict.fromkeys(one.objects(-1, row[0]) for one in series)
-            row.append(" / ".join(str(count) for count in counts if count is not None))
-    return Table(f"AP50 by class ({ap_unit(_rules(series))}) after the last step", header, rows)
+def summary_table(models: Sequence[ScoredModel], when: str) -> Table:
+    """Tabulate the mAP, a row for each model. A column that is all n/a is left out.
 
-
-def _classes(series: Sequence[Series]) -> list[str]:
-    return list(dict.fromkeys(name for one in series for name in one.class_names))
-
-
-def as_csv(series: Sequence[Series]) -> str:
-    """A row for every run and step, with nothing averaged or rounded."""
-    names = _classes(series)
-    header = ["method", "seed", "step", "dataset", "new_classes", "classes", *_CSV, "retention"]
-    rows: list[list[Any]] = [header + [f"AP50 {name}" for name in names] + list(_CONDITIONS)]
-    rows[0] += [f"{key}{age}" for age in _AGES for key in ("objects", "AP50_low", "AP50_high")]
-    for one in series:
-        for run, steps in one.trials:
-            kept = run.results.retention
-            for step in steps:
-                row: list[Any] = [one.name, run.results.seed, step.step, step.dataset]
-                row += [", ".join(step.new_classes), len(step.per_class)]
-                row += [getattr(step, key) for key in _CSV]
-                row += [kept.retention if kept and step is steps[-1] else None]
-                row += [step.per_class[x].AP50 if x in step.per_class else None for x in names]
-                row += [getattr(step, key) for key in _CONDITIONS]
-                for age in _AGES.values():
-                    own = getattr(step.evidence, age, None)
-                    bounds = own.intervals.get("AP50") if own else None
-                    row += [own and own.objects, *(bounds or (None, None))]
-                rows.append([_not_a_formula(value) for value in row])
-    text = io.StringIO()
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)
-    return "\N{BYTE ORDER MARK}" + text.getvalue()  # Without it Excel does not assume UTF-8.
-
-
-def _not_a_formula(value: Any) -> Any:
-    is_risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
-    return f"'{value}" if is_risky else value
-
-
-def as_markdown(series: Sequence[Series]) -> str:
-    blocks = []
-    for title, header, rows in summary(series), _by_class(series):
-        lines = [list(map(_markdown, row)) for row in (header, *rows)]
-        lines.insert(1, [":--", *["--:"] * (len(header) - 1)])
-        blocks.append(
-            f"{_markdown(title)}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
-        )
-    return "\n".join(blocks)
-
-
-def _markdown(text: str) -> str:
-    text = re.sub(r"[\\`*_\[\]|$~]", r"\\\g<0>", " ".join(text.split()))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
-def as_latex(series: Sequence[Series]) -> str:
-    r"""Tables to \input, which need no package."""
-    lines = [
-        "% With a font for such characters, define \\ilodchar to be #2 before this file.",
-        r"\providecommand{\ilodchar}[2]{[U+#1]}",
+    Args:
+        models: the rows.
+        when: the end of the title, such as "after the last step".
+    """
+    firsts = [model.seeds[0] for model in models]
+    rules = [scores.ap_rule for scores in firsts]
+    means = _MEANS | (_COCO_MEANS if "coco" in rules else {}) | {"forgetting": "forgetting"}
+    rows = [
+        {heading: model.score(key) for key, heading in means.items()}
+        | {"retention": model.retention, "objects": model.objects()}
+        | {"step": getattr(first, "step", None), "classes": len(first.per_class)}
+        | {"seeds": len(model.seeds)}
+        for model, first in zip(models, firsts, strict=True)
     ]
-    for title, header, rows in summary(series), _by_class(series):
-        for start in range(0, len(rows), _LATEX_ROWS):
-            head, *body = (
-                " & ".join(map(_latex, row)) + r" \\"
-                for row in (header, *rows[start : start + _LATEX_ROWS])
+    header = [key for key in rows[0] if any(cell(row[key]) != "n/a" for row in rows)]
+    title = f"Mean AP50 ({ap_unit(*rules)}) {when}"
+    if "coco" in rules:
+        title += "; AP is over IoU 0.5 to 0.95"
+    if any(len(model.seeds) == 1 and model.seeds[0].evidence for model in models):
+        title += "; 95% intervals in brackets"
+    for source in dict.fromkeys(scores.proposals for scores in firsts if scores.proposals):
+        title += f"; Fast R-CNN's proposals: {source}"
+    cells = [[x.name, *(cell(row[k]) for k in header)] for x, row in zip(models, rows, strict=True)]
+    return Table(title, ["method", *header], cells)
+
+
+def class_table(models: Sequence[ScoredModel], class_names: Sequence[str]) -> Table:
+    """Tabulate AP50, a row for each class and a column for each model."""
+    firsts = [model.seeds[0] for model in models]
+    has_counts, rows = any(scores.evidence for scores in firsts), []
+    for name in class_names:
+        supports = filter(None, (scores.support("AP50", name) for scores in firsts))
+        counts = " / ".join(dict.fromkeys(str(support.objects) for support in supports))
+        rows.append([name, *[counts] * has_counts, *(x.score("AP50", name) for x in models)])
+    header = ["class", *["objects"] * has_counts, *(model.name for model in models)]
+    return Table(f"AP50 by class ({ap_unit(*(x.ap_rule for x in firsts))})", header, rows)
+
+
+def metric_table(scores: Scores, where: str) -> Table:
+    """Tabulate one model's scores, a row for each class and a column for each metric.
+
+    Args:
+        scores: the model's scores.
+        where: the end of the title, such as "on 20 images".
+    """
+    model, rows = ScoredModel("", [scores]), []
+    keys = [key for key in _METRICS if key in scores.model_fields_set]
+    for name in *scores.per_class, None:
+        objects = cell(getattr(scores.support("AP50", name), "objects", None))
+        rows.append([name or "mean", objects, *(model.score(key, name) for key in keys)])
+    title = f"AP ({ap_unit(scores.ap_rule)}), {where}; 95% intervals in brackets"
+    return Table(title, ["class", "objects", *(_METRICS[key] for key in keys)], rows)
+
+
+def error_table(models: Sequence[ScoredModel]) -> Table:
+    """Tabulate the error breakdown, a row for each model's old classes and one for its new."""
+    rows = []
+    for name, seeds, _ in models:
+        for group in seeds[0].errors:
+            shares = (
+                estimate(x.errors.get(group, {}).get(kind) for x in seeds) for kind in _ERRORS
             )
-            lines += ["", r"\begin{table}", r"\centering", rf"\caption{{{_latex(title)}}}"]
-            lines += [r"\footnotesize\setlength{\tabcolsep}{3pt}"]
-            lines += [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\hline", head]
-            lines += [r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}"]
-    return "\n".join(lines) + "\n"
+            rows.append([f"{name}, {group}" if name else group, *map(cell, shares)])
+    title = "Per 100 objects: those found and missed, then the false detections by what they lie on"
+    return Table(title, ["classes", *_ERRORS.values()], rows)
 
 
-def _latex(text: str) -> str:
-    def escape(char: str) -> str:
-        if char in _LATEX:
-            return _LATEX[char]
-        if re.fullmatch("[ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ]", char):  # What LaTeX's default font has.
-            return char
-        return rf"\ilodchar{{{ord(char):04X}}}{{{char if char.isprintable() else ''}}}"
+def retention_table(retention: Retention) -> Table:
+    """Tabulate the retention of each old class that has any detection, and that of all."""
+    shares = [item for item in retention.per_class.items() if item[1].detections]
+    rows = [
+        [name, *map(cell, (x.detections, x.retention, x.taken_over, x.added))]
+        for name, x in [*shares, ("all", retention)]
+    ]
+    images = f"{retention.pictures} image{'' if retention.pictures == 1 else 's'}"
+    title = f"Retention of the old model's confident detections, in {images} not trained on"
+    return Table(title, ["class", "old detections", "retention, %", "taken over", "added"], rows)
 
-    return "".join(map(escape, " ".join(text.split())))
+
+def retention_notes(retention: Retention) -> list[str]:
+    """Return a sentence or two that explain `retention_table`, followed by any warnings."""
+    notes = [
+        "Retention is kept / (old + added). A detection is taken over if another class now has it, "
+        "and added if it is new in an image with no new object."
+    ]
+    if retention.mask_iou is not None:
+        notes[0] += (
+            f" The kept masks have a mean IoU of {retention.mask_iou:.3f} with the old ones."
+        )
+    if retention.trial:
+        notes.append(
+            "The saved model was trained on every image, so this is the retention of a trial model "
+            "that was trained without these. Pass --check with old images to measure the saved one."
+        )
+    if retention.unseen:
+        notes.append(
+            f"Retention is unknown for {', '.join(retention.unseen)}: the old model detects none "
+            "in these images. Pass --check with images that show them."
+        )
+    return notes

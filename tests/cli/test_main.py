@@ -41,7 +41,7 @@ def test_a_missing_detectron2_says_what_to_install(program):
 
 
 def test_inspect_gives_the_papers_figures(ilod_command, unpacked):
-    found = json.loads(
+    summary = json.loads(
         ilod_command("inspect", unpacked("voc2007-labels"), "--new", "person", "--json").out
     )
     expected = {
@@ -50,10 +50,10 @@ def test_inspect_gives_the_papers_figures(ilod_command, unpacked):
         "missing_percent": 40.87,
         "old_categories": 19,
     }
-    assert expected.items() <= found.items()
+    assert expected.items() <= summary.items()
 
 
-def test_inspect_reads_or_refuses_every_irregular_data_set(ilod_command, unpacked, subtests):
+def test_inspect_reads_or_refuses_every_irregular_dataset(ilod_command, unpacked, subtests):
     root = unpacked("messy")
     for name, case in json.loads((root / "expected.json").read_text()).items():
         split = ["--split", case["split"]] if case.get("split") else []

@@ -1,23 +1,18 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
 from PIL import Image
 
 import tiny
-from ilod import InputError
 from ilod.checkpoint.model_folder import ModelFolder
-from ilod.commands.comparison import shortfalls
-from ilod.commands.name_check import doubts
-from ilod.commands.training_data import prepare_training_data
 from ilod.config.keys import differences, flatten
 from ilod.data import load_dataset
-from ilod.evaluation.detections import Detections, GroundTruth
 from ilod.evaluation.retention import Comparison
 
 QUICK = ["--iters", 2]
@@ -59,8 +54,8 @@ def test_the_printed_lines_work_without_ilod_after_a_move(
     lines = printed.partition("alone:\n\n")[2].replace(str(tmp_path / "a"), "moved").splitlines()
     program = "\n".join(line.strip() for line in lines) + (
         "\nimport sys, numpy\nfrom detectron2.utils.visualizer import Visualizer"
-        "\npicture = numpy.full((60, 80, 3), 99, 'uint8')"
-        "\nVisualizer(picture, metadata).draw_instance_predictions(predictor(picture)['instances'])"
+        "\nimage = numpy.full((60, 80, 3), 99, 'uint8')"
+        "\nVisualizer(image, metadata).draw_instance_predictions(predictor(image)['instances'])"
         "\nassert 'ilod' not in sys.modules"
         "\nassert metadata.thing_classes[3:] == ['=1+1', '<b>', '猫 a/b']"
     )
@@ -87,12 +82,12 @@ def test_nothing_is_written_over(ilod_command, stock_model, scenes, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
-def test_checked_pictures_are_never_trained_on(ilod_command, stock_model, scenes, tmp_path):
+def test_checked_images_are_never_trained_on(ilod_command, stock_model, scenes, tmp_path):
     (check := tmp_path / "check").mkdir()
     shutil.copy(scenes / "JPEGImages/trainval_0003.jpg", check / "renamed.jpg")
     Image.new("RGB", (40, 90)).save(check / "other.png")
     options = "--check", check, "--check", scenes, "--min-retention", "100", *QUICK
-    with pytest.raises(SystemExit) as stop:  # With no proposal, nothing vouches for anything.
+    with pytest.raises(SystemExit) as stop:  # With no proposal, the old model detects nothing.
         silent = "MODEL.PROPOSAL_GENERATOR.MIN_SIZE", 1000
         ilod_command("add", *stock_model, scenes, "--out", tmp_path / "out", *options, *silent)
     assert stop.value.code == 3
@@ -104,19 +99,7 @@ def test_checked_pictures_are_never_trained_on(ilod_command, stock_model, scenes
     assert retention["unseen"] == ["Circle", "SQUARE", "moon"]
 
 
-def test_a_lesson_withholds_other_labels_and_keeps_background(unpacked):
-    data = unpacked("aquarium")
-    lesson = prepare_training_data(data, old_classes=["Fish"], classes=["shark", "puffin"])
-    assert lesson.class_names == ["Fish", "shark", "puffin"]
-    assert {box["category_id"] for x in lesson.train for box in x["annotations"]} == {1, 2}
-    assert sum(not record["annotations"] for record in lesson.train) == 1
-    assert {box["category_id"] for x in lesson.val for box in x["annotations"]} == {0, 1, 2}
-    assert prepare_training_data(data).ignored == ["creatures"]
-    with pytest.raises(InputError, match="no box to learn 'creatures'"):
-        prepare_training_data(data, classes=["creatures", "fish"])
-
-
-def test_train_holds_out_pictures_and_eval_keeps_to_them(ilod_command, scenes, tmp_path):
+def test_train_holds_out_images_and_eval_keeps_to_them(ilod_command, scenes, tmp_path):
     (data := tmp_path / "loose").mkdir()
     for path in [*scenes.glob("JPEGImages/*"), *scenes.glob("Annotations/*")]:
         shutil.copy(path, data)
@@ -139,90 +122,14 @@ def test_trainable_batch_norm_keeps_the_old_statistics(tmp_path):
     assert tiny.same_state(model.state_dict(), before)
 
 
-def rows(kind, *entries):
-    """Entries are a class, the left edge of a box, and a score."""
-    classes, left, scores = np.array(entries).reshape(-1, 3).T
-    boxes = np.stack([left, 0 * left, left + 10, 0 * left + 10], 1)
-    last = [scores] if kind is Detections else [scores < 0] * 2
-    return kind(np.zeros(len(left), int), classes.astype(int), boxes, *last)
-
-
-def test_retention_worked_by_hand():
-    before = rows(
-        Detections,
-        (0, 0, 0.9),
-        (0, 20, 0.51),
-        (0, 40, 0.8),
-        (1, 60, 0.9),
-        (1, 80, 0.9),
-        (2, 99, 0.4),
-    )
-    after = rows(Detections, (0, 1, 0.9), (0, 20, 0.49), (0, 40, 0.1), (0, 60, 0.9), (3, 80, 0.9))
-    # The old model was wrong at 80, where the new labels show class 3.
-    retention = Comparison.of(before, after, rows(GroundTruth, (3, 80, 0))).retention(
-        ["a", "b", "c"], 1
-    )
-    assert retention["per_class"] == {
-        "a": {"retention": pytest.approx(200 / 3), "detections": 3, "taken_over": 0, "added": 0},
-        "b": {"retention": 0, "detections": 1, "taken_over": 1, "added": 0},
-        "c": {"retention": None, "detections": 0, "taken_over": 0, "added": 0},
-    }
-    assert (retention["retention"], retention["unseen"]) == (50, ["c"])
-    assert not shortfalls(retention, 50)
-    assert shortfalls(retention, 51) == ["50.0% overall"]
-    retention["per_class"]["b"]["detections"] = 10
-    assert shortfalls(retention, 50) == ["0.0% of 'b'"]
-
-
-def test_an_object_that_another_class_takes_over_is_lost():
-    before = rows(Detections, (0, 0, 0.9), (0, 20, 0.9), (0, 40, 0.6), (1, 40, 0.8), (0, 60, 0.9))
-    after = rows(
-        Detections,
-        *((0, 0, 0.35), (2, 0, 0.9)),  # Taken over, though the old class is still there.
-        *((0, 20, 0.9), (2, 20, 0.35)),
-        *((0, 40, 0.6), (1, 40, 0.8)),  # As it always was.
-        *((0, 60, 0.4), (1, 60, 0.7)),  # Taken over by an old class.
-    )
-    comparison = Comparison.of(before, after, rows(GroundTruth), num_old=2)
-    assert comparison.kept.tolist() == [False, True, True, True, False]
-    retention = comparison.retention(["a", "b"], 1)
-    assert (retention["retention"], retention["taken_over"], retention["added"]) == (60, 2, 0)
-
-
-def test_false_boxes_of_a_new_class_on_old_images_count():
-    old = [(0, 20 * i, 0.9) for i in range(53)]
-    before, after = (
-        rows(Detections, *old),
-        rows(Detections, *old, *((1, -20 * i, 0.8) for i in range(1, 48))),
-    )
-    retention = Comparison.of(before, after, rows(GroundTruth), num_old=1).retention(["a"], 1)
-    assert (retention["retention"], retention["added"]) == (53, 47)
-    assert shortfalls(retention, 90) == ["53.0% overall"]
-    # In an image of the new class, its AP is the judge.
-    mixed = Comparison.of(before, after, rows(GroundTruth, (1, -20, 0)), num_old=1)
-    assert mixed.retention(["a"], 1)["retention"] == 100
-
-
-def test_a_dropped_false_detection_is_no_loss_where_its_class_is_labelled():
-    before, after = (
-        rows(Detections, (0, 0, 0.9), (0, 20, 0.9), (1, 40, 0.9)),
-        rows(Detections, (0, 0, 0.9)),
-    )
-    comparison = Comparison.of(
-        before, after, rows(GroundTruth, (0, 0, 0)), np.array([[True, False]])
-    )
-    by_class = comparison.retention(["a", "b"], 1)["per_class"]
-    assert [(x["retention"], x["detections"]) for x in by_class.values()] == [(100, 1), (0, 1)]
-
-
-def test_names_that_may_mean_something_else_are_questioned():
-    names = ["mouse", "car", "automobile", "kite"]
-    truth = rows(
-        GroundTruth,
-        *((category, 20 * (3 * category + i), 0) for category in range(4) for i in range(3)),
-    )
-    found = rows(Detections, *((1, 20 * i, 0.9) for i in range(3, 9)))
-    first, second = doubts(found, truth, names, 2)
-    assert "finds only 0 of the 3" in first
-    assert "--rename 'mouse=my mouse'" in first
-    assert "--rename automobile=car" in second
+def test_latin_1_file_names(ilod_command, stock_model, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(Comparison, "worst", lambda *_: [0])  # So that the results name a file.
+    (data := tmp_path / "data").mkdir()
+    prefix = os.fsdecode(b"caf\xe9_")
+    for path in [*scenes.glob("JPEGImages/*"), *scenes.glob("Annotations/*")]:
+        shutil.copy(path, data / (prefix + path.name))
+    ilod_command("add", *stock_model, data, "--out", (out := tmp_path / "out"), *QUICK)
+    split, regressions = read(out / "split.json"), read(out / "results.json")["regressions"]
+    assert all((data / name).is_file() for name in split["train"] + split["val"])
+    assert regressions and all((data / entry["file"]).is_file() for entry in regressions)
+    assert "caf?_" in (out / "report.html").read_text()

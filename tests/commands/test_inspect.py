@@ -18,8 +18,8 @@ def test_only_confident_detections_off_the_new_objects_count():
     )
     boxes = np.array([[0, 0, 10, 9], *[[20, 20, 30, 30]] * 4], np.float32)
     scores = np.array([0.9, 0.4, 0.6, 0.7, 0.8])
-    found = Detections(np.zeros(5, int), np.array([0, 0, 0, 1, 1]), boxes, scores)
-    detector = SimpleNamespace(class_names=["cat", "dog"], find=lambda *_: found)
+    detections = Detections(np.zeros(5, int), np.array([0, 0, 0, 1, 1]), boxes, scores)
+    detector = SimpleNamespace(class_names=["cat", "dog"], detect_records=lambda *_: detections)
     assert estimate_unlabelled(detector, dataset, ["owl"]) == {
         **{"images": 1, "own_objects": 1, "missing_objects": 3, "all_objects": 4},
         **{"missing_percent": 75, "old_categories": 2, "per_class": {"dog": 2, "cat": 1}},

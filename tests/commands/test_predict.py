@@ -19,7 +19,7 @@ from ilod.data.video import Video
 
 
 @pytest.fixture
-def pictures(scenes, tmp_path):
+def images(scenes, tmp_path):
     for name in "in/a/x.jpg", "in/b/x.jpg":
         (tmp_path / name).parent.mkdir(parents=True)
         shutil.copy(scenes / "JPEGImages/test_0000.jpg", tmp_path / name)
@@ -28,23 +28,23 @@ def pictures(scenes, tmp_path):
 
 
 @pytest.mark.parametrize("order", ["RGB", "BGR"])
-def test_the_detector_agrees_with_default_predictor(stock_model, pictures, order):
+def test_the_detector_agrees_with_default_predictor(stock_model, images, order):
     settings = ["ILOD.PRECISION", "fp32", "INPUT.FORMAT", order, "INPUT.MIN_SIZE_TEST", 0]
     detector = ilod.Detector.open(*stock_model[::2], settings=settings)
-    pixels = read_image(pictures / "a/x.jpg")
+    pixels = read_image(images / "a/x.jpg")
     expected = DefaultPredictor(detector.cfg)(pixels[..., ::-1])["instances"]
-    found = detector([pixels[:50], pixels])[1]
-    torch.testing.assert_close(found.scores, expected.scores, atol=1e-4, rtol=0)
+    detections = detector([pixels[:50], pixels])[1]
+    torch.testing.assert_close(detections.scores, expected.scores, atol=1e-4, rtol=0)
     torch.testing.assert_close(
-        found.pred_boxes.tensor[0], expected.pred_boxes.tensor[0], atol=0.01, rtol=0
+        detections.pred_boxes.tensor[0], expected.pred_boxes.tensor[0], atol=0.01, rtol=0
     )
 
 
-def test_outputs_mirror_the_inputs(ilod_command, stock_model, pictures):
-    out = pictures / "drawn"  # Inside the input, which a second run must not read.
+def test_outputs_mirror_the_inputs(ilod_command, stock_model, images):
+    out = images / "drawn"  # Inside the input, which a second run must not read.
     for _ in range(2):
         entries = json.loads(
-            ilod_command("predict", *stock_model, pictures, "--out", out, "--json").out
+            ilod_command("predict", *stock_model, images, "--out", out, "--json").out
         )
         assert [entry["file"] for entry in entries] == ["a/x.jpg", "b/x.jpg", "b/猫.PNG"]
     assert json.loads((out / "predictions.json").read_text()) == entries
@@ -55,20 +55,20 @@ def test_outputs_mirror_the_inputs(ilod_command, stock_model, pictures):
 
 
 @pytest.mark.parametrize(("source", "out"), [(".", "."), ("a", "b"), ("a/x.jpg", "a")])
-def test_no_picture_is_written_over(ilod_command, stock_model, pictures, source, out):
-    before = {path: path.read_bytes() for path in pictures.rglob("*.*")}
+def test_no_image_is_written_over(ilod_command, stock_model, images, source, out):
+    before = {path: path.read_bytes() for path in images.rglob("*.*")}
     with pytest.raises(SystemExit, match="would be written over"):
-        ilod_command("predict", *stock_model, pictures / source, "--out", pictures / out)
-    assert {path: path.read_bytes() for path in pictures.rglob("*.*")} == before
+        ilod_command("predict", *stock_model, images / source, "--out", images / out)
+    assert {path: path.read_bytes() for path in images.rglob("*.*")} == before
 
 
 def test_an_unreadable_file_is_named_and_the_others_are_done(
-    ilod_command, stock_model, pictures, tmp_path
+    ilod_command, stock_model, images, tmp_path
 ):
-    (pictures / "broken.jpg").write_text("not a picture")
-    (pictures / "broken.mp4").write_text("not a video")
+    (images / "broken.jpg").write_text("not an image")
+    (images / "broken.mp4").write_text("not a video")
     with pytest.raises(SystemExit, match="2 of the files"):
-        ilod_command("predict", *stock_model, pictures, "--out", tmp_path / "out")
+        ilod_command("predict", *stock_model, images, "--out", tmp_path / "out")
     entries = json.loads((tmp_path / "out/predictions.json").read_text())
     assert [entry["file"] for entry in entries if "error" in entry] == ["broken.jpg", "broken.mp4"]
     assert (tmp_path / "out/a/x.jpg").is_file()
@@ -102,20 +102,20 @@ def write_clip(path, count=12, codec="MJPG"):
 
 
 @pytest.mark.parametrize("own", ["b/x.jpg", "a/x.jpg", "predictions.json"])
-def test_an_earlier_run_does_not_make_a_folder_ours(ilod_command, stock_model, pictures, own):
-    out = pictures.parent / "album"
-    ilod_command("predict", *stock_model, pictures / "a", pictures / "b/猫.PNG", "--out", out)
+def test_an_earlier_run_does_not_make_a_folder_ours(ilod_command, stock_model, images, own):
+    out = images.parent / "album"
+    ilod_command("predict", *stock_model, images / "a", images / "b/猫.PNG", "--out", out)
     (out / own).write_text('[{"file": "b/x.jpg", "image_id": 1}]')  # New, or an edited output.
     before = contents(out)
     with pytest.raises(SystemExit, match=f"{own} would be written over"):
-        ilod_command("predict", *stock_model, pictures, "--out", out)
+        ilod_command("predict", *stock_model, images, "--out", out)
     assert contents(out) == before
 
 
 def test_a_folder_without_a_ledger_is_only_ever_given_the_same_content(
-    ilod_command, stock_model, pictures
+    ilod_command, stock_model, images
 ):
-    command = "predict", *stock_model, pictures / "a", "--out", (out := pictures / "a/drawn")
+    command = "predict", *stock_model, images / "a", "--out", (out := images / "a/drawn")
     ilod_command(*command, "--threshold", 0)
     (out / ".ilod-written").unlink()  # As version 0.1.0 left it.
     before = contents(out)
@@ -179,22 +179,22 @@ def test_entries_are_streamed_and_not_kept(stock_model, tmp_path):
     assert contents(tmp_path / "out") == {}
 
 
-def test_latin_1_names_round_trip(ilod_command, stock_model, pictures, tmp_path):
+def test_latin_1_names_round_trip(ilod_command, stock_model, images, tmp_path):
     names = [os.fsdecode(b"caf\xe9." + suffix) for suffix in (b"avi", b"jpg")]
-    write_clip(pictures / "a" / names[0], 1)
-    (pictures / "a/x.jpg").rename(pictures / "a" / names[1])
+    write_clip(images / "a" / names[0], 1)
+    (images / "a/x.jpg").rename(images / "a" / names[1])
     for _ in range(2):
-        shown = ilod_command("predict", *stock_model, pictures / "a", "--out", tmp_path, "--json")
+        shown = ilod_command("predict", *stock_model, images / "a", "--out", tmp_path, "--json")
     entries = json.loads((tmp_path / "predictions.json").read_bytes())
     assert [entry["file"] for entry in entries] == names
     assert json.loads(shown.out) == entries
 
 
-def test_settings_and_imports_follow_the_paths(ilod_command, stock_model, pictures, tmp_path):
+def test_settings_and_imports_follow_the_paths(ilod_command, stock_model, images, tmp_path):
     (code := tmp_path / "mine.py").write_text(f"open(r'{tmp_path}/imported', 'w').close()")
     settings = "TEST.DETECTIONS_PER_IMAGE", 2, "--json", "ILOD.IMPORTS", code
-    shown = ilod_command("predict", *stock_model, pictures / "a", pictures / "b/x.jpg", *settings)
+    shown = ilod_command("predict", *stock_model, images / "a", images / "b/x.jpg", *settings)
     assert [len(entry["detections"]) for entry in json.loads(shown.out)] == [2, 2]
     assert (tmp_path / "imported").exists()
     with pytest.raises(SystemExit, match=r"no config key TEST\.DETECTIONS\."):
-        ilod_command("predict", *stock_model, pictures, "--json", "TEST.DETECTIONS", 2)
+        ilod_command("predict", *stock_model, images, "--json", "TEST.DETECTIONS", 2)

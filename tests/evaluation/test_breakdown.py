@@ -11,12 +11,14 @@ def boxes(lefts):
 def test_each_kind_of_error():
     # One object of the old class 0, five of the new class 1, and one of the new class 2.
     classes, none = np.array([0, 1, 1, 1, 1, 1, 2]), np.zeros(7, dtype=bool)
-    truth = GroundTruth(np.zeros(7, int), classes, boxes(range(0, 700, 100)), none, none)
+    ground_truth = GroundTruth(np.zeros(7, int), classes, boxes(range(0, 700, 100)), none, none)
     # Class 1: a hit, a near miss, on the old object, on the other new one, on nothing, and a
     # sixth detection, which is beyond its five best.
     lefts = [100, 212, 0, 600, 900, 300]
-    found = Detections(np.zeros(6, int), np.ones(6, int), boxes(lefts), np.linspace(0.9, 0.4, 6))
-    errors = error_breakdown(found, truth, np.arange(7) == 4, num_old=1)
+    detections = Detections(
+        np.zeros(6, int), np.ones(6, int), boxes(lefts), np.linspace(0.9, 0.4, 6)
+    )
+    errors = error_breakdown(detections, ground_truth, np.arange(7) == 4, num_old=1)
     assert {kind: round(share * 6 / 100) for kind, share in errors["new"].items()} == {
         "found": 1,
         "missed_by_rpn": 1,
@@ -27,4 +29,4 @@ def test_each_kind_of_error():
         "on_background": 1,
     }
     assert {kind for kind, share in errors["old"].items() if share} == {"missed_by_head"}
-    assert error_breakdown(found, truth[:0], none[:0], 1) == {}
+    assert error_breakdown(detections, ground_truth[:0], none[:0], 1) == {}

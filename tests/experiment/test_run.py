@@ -167,7 +167,7 @@ def test_mistakes_are_reported_before_any_training(run, tmp_path, pairs, cause):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_missing_picture_is_reported_before_any_training(run, tmp_path, scenes):
+def test_a_missing_image_is_reported_before_any_training(run, tmp_path, scenes):
     shutil.copytree(scenes, tmp_path / "copy")
     (tmp_path / "copy/JPEGImages/test_0003.jpg").unlink()
     with pytest.raises(SystemExit, match=r"test_0003\.jpg"):
@@ -193,22 +193,35 @@ def test_the_manuals_outside_method_runs_through_train_net(tmp_path, scenes):
     assert "Traceback" not in again.stderr
 
 
-def test_a_users_registered_coco_data_trains_without_a_protocol(run, tmp_path, unpacked):
-    folder = unpacked("aquarium") / "valid"
-    register_coco_instances("my_fish", {}, str(folder / "_annotations.coco.json"), str(folder))
-    run("DATASETS.TRAIN", "my_fish", "DATASETS.TEST", "my_fish", "ILOD.PROTOCOL.INCREMENTS", "[]")
+def test_a_users_registered_coco_data_trains_without_a_protocol(run, tmp_path, synthetic_coco):
+    file = synthetic_coco / "coco/annotations/instances_val2017.json"
+    register_coco_instances("my_coco", {}, str(file), str(synthetic_coco / "coco/val2017"))
+    run("DATASETS.TRAIN", "my_coco", "DATASETS.TEST", "my_coco", "ILOD.PROTOCOL.INCREMENTS", "[]")
     out = tmp_path / "out/seed0/faster_ilod"
-    assert ModelFolder(out).class_names[:2] == ["creatures", "fish"]
-    assert results(out)["steps"][0]["per_class"]["creatures"]["AP50"] is None
+    assert ModelFolder(out).class_names[:2] == ["person", "bicycle"]
+    assert results(out)["steps"][0]["per_class"]["toothbrush"]["AP50"] is None
 
 
-def test_a_protocol_runs_on_coco_json_by_config_alone(run, tmp_path, unpacked):
+def test_a_protocol_runs_on_coco_json_by_config_alone(run, tmp_path, synthetic_coco):
     data = {
-        "DATASET": unpacked("aquarium"),
-        "TRAIN_SPLIT": "train",
-        "TEST_SPLIT": "valid",
-        "INCREMENTS": "4,3",
+        "DATASET": synthetic_coco / "coco",
+        "TRAIN_SPLIT": "train2017",
+        "TEST_SPLIT": "val2017",
+        "INCREMENTS": "77,3",
     }
     run(*(x for key, value in data.items() for x in (f"ILOD.PROTOCOL.{key}", value)))
     new = results(tmp_path / "out/seed0/faster_ilod")["steps"][1]["new_classes"]
-    assert new == ["shark", "starfish", "stingray"]
+    assert new == ["vase", "wine glass", "zebra"]
+
+
+def test_the_page_is_written_after_each_finished_step(run, tmp_path, monkeypatch):
+    def interrupt(trainer):
+        if trainer.cfg.OUTPUT_DIR.endswith("step2"):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(IncrementalTrainer, "before_step", interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        run(values={"SOLVER.MAX_ITER": 1})
+    out = tmp_path / "out/seed0/faster_ilod"
+    assert [row["step"] for row in results(out)["steps"]] == [0, 1]
+    assert "star" in (out / "report.html").read_text()

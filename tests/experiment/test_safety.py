@@ -94,7 +94,7 @@ def test_two_runs_cannot_share_a_folder(run, tmp_path):
     assert not (tmp_path / "out/step0").exists()
 
 
-def test_a_damaged_picture_is_reported_before_training(run, tmp_path, scenes):
+def test_a_damaged_image_is_reported_before_training(run, tmp_path, scenes):
     shutil.copytree(scenes, tmp_path / "copy")
     path = tmp_path / "copy/JPEGImages/test_0002.jpg"
     Image.open(path).save(path, "PNG")

@@ -16,7 +16,7 @@ from detectron2.modeling import build_model
 
 from ilod import InputError, export_to
 from ilod.export import FORMATS, export_model
-from ilod.export.check import agreement, made_up_picture
+from ilod.export.check import agreement, synthetic_image
 from ilod.export.resize import resize_shortest_edge
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.load` is deprecated")
@@ -40,7 +40,7 @@ C4 = {
     "INPUT.MAX_SIZE_TEST": 160,
     "TEST.DETECTIONS_PER_IMAGE": 12,
 }
-FPN = C4 | {  # In pictures this small, the upper levels get no regions.
+FPN = C4 | {  # In images this small, the upper levels get no regions.
     "INPUT.FORMAT": "RGB",
     "MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone",
     "MODEL.RESNETS.OUT_FEATURES": ["res2", "res3", "res4", "res5"],
@@ -94,8 +94,8 @@ def load(format, path):
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options)
 
-    def run(picture):
-        values = session.run(None, {"picture": picture.numpy()})
+    def run(image):
+        values = session.run(None, {"picture": image.numpy()})
         return {x.name: torch.tensor(v) for x, v in zip(session.get_outputs(), values, strict=True)}
 
     return json.loads(session.get_modelmeta().custom_metadata_map["class_names"]), run
@@ -122,31 +122,31 @@ def test_file_detects_as_default_predictor_does(tmp_path, format, settings):
     assert names == NAMES
     predictor = DefaultPredictor(cfg)
     for size in SIZES:
-        picture = made_up_picture(*size)
-        expected = predictor(picture.numpy()[:, :, ::-1])["instances"]
-        found = run(picture)
+        image = synthetic_image(*size)
+        expected = predictor(image.numpy()[:, :, ::-1])["instances"]
+        outputs = run(image)
         assert len(expected) > 3
-        assert found["classes"].tolist() == expected.pred_classes.tolist()
-        torch.testing.assert_close(found["scores"], expected.scores, atol=1e-4, rtol=0)
-        torch.testing.assert_close(found["boxes"], expected.pred_boxes.tensor, atol=0.01, rtol=0)
+        assert outputs["classes"].tolist() == expected.pred_classes.tolist()
+        torch.testing.assert_close(outputs["scores"], expected.scores, atol=1e-4, rtol=0)
+        torch.testing.assert_close(outputs["boxes"], expected.pred_boxes.tensor, atol=0.01, rtol=0)
         if cfg.MODEL.MASK_ON:
-            masks = paste_masks_in_image(found["masks"], found["boxes"], size)
+            masks = paste_masks_in_image(outputs["masks"], outputs["boxes"], size)
             assert (masks != expected.pred_masks).float().mean() < 1e-4
         if cfg.MODEL.KEYPOINT_ON:
-            keypoints = found["keypoints"], expected.pred_keypoints
+            keypoints = outputs["keypoints"], expected.pred_keypoints
             torch.testing.assert_close(*keypoints, atol=0.01, rtol=0)
 
-    nothing = FORMATS[format].run(tmp_path / "out", made_up_picture(1, 9), torch.tensor(1.0))
+    nothing = FORMATS[format].run(tmp_path / "out", synthetic_image(1, 9), torch.tensor(1.0))
     assert {name: x.shape for name, x in nothing.items()} == {
-        name: (0, *x.shape[1:]) for name, x in found.items()
+        name: (0, *x.shape[1:]) for name, x in outputs.items()
     }
 
 
-def test_picture_with_no_proposals(tmp_path, format):
+def test_image_with_no_proposals(tmp_path, format):
     cfg = random_model(tmp_path, FPN | {"MODEL.PROPOSAL_GENERATOR.MIN_SIZE": 8})
     export_model(cfg, NAMES, format, tmp_path / "out")
     _, run = load(format, tmp_path / "out")
-    assert run(made_up_picture(4, 160))["boxes"].shape == (0, 4)
+    assert run(synthetic_image(4, 160))["boxes"].shape == (0, 4)
 
 
 def test_torchscript_keeps_its_threshold_and_runs_without_detectron2(tmp_path):

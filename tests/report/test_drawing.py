@@ -1,37 +1,39 @@
 from itertools import combinations
 
 import numpy as np
+import torch
+from detectron2.structures import Boxes, Instances
 from PIL import Image
 
 from ilod.report import lettering
-from ilod.report.drawing import class_colour, contact_sheet, draw
+from ilod.report.drawing import class_colour, contact_sheet, draw, draw_instances
 
 BLACK = np.zeros((100, 200, 3), np.uint8)
 
 
 def test_box_has_its_class_colour_and_the_input_is_untouched():
-    picture = draw(BLACK, [[20, 30, 80, 90]], [1], [0.5], class_names=["a", "b"])
+    image = draw(BLACK, [[20, 30, 80, 90]], [1], [0.5], class_names=["a", "b"])
     for place in (20, 60), (80, 60), (50, 90):
-        assert picture.getpixel(place) == class_colour(1)
-    assert picture.getpixel((50, 60)) == (0, 0, 0)
+        assert image.getpixel(place) == class_colour(1)
+    assert image.getpixel((50, 60)) == (0, 0, 0)
     assert not BLACK.any()
 
 
 def test_missed_box_has_gaps():
-    picture = draw(BLACK, [[20, 30, 99, 90]], [0], class_names=["a"], dashed=[True])
-    assert np.asarray(picture)[90, 20:100].any(1).mean() == 0.5
+    image = draw(BLACK, [[20, 30, 99, 90]], [0], class_names=["a"], dashed=[True])
+    assert np.asarray(image)[90, 20:100].any(1).mean() == 0.5
 
 
-def test_min_side_enlarges_boxes_with_the_picture_and_never_shrinks():
-    picture = draw(BLACK, [[20, 30, 80, 90]], [0], class_names=["a"], min_side=300)
-    assert picture.size == (600, 300)
-    assert picture.getpixel((60, 180)) == class_colour(0)
+def test_min_side_enlarges_boxes_with_the_image_and_never_shrinks():
+    image = draw(BLACK, [[20, 30, 80, 90]], [0], class_names=["a"], min_side=300)
+    assert image.size == (600, 300)
+    assert image.getpixel((60, 180)) == class_colour(0)
     assert np.array_equal(draw(BLACK, [], [], [], class_names=[], min_side=50), BLACK)
 
 
-def test_name_stays_in_the_picture_when_its_box_does_not():
-    picture = draw(BLACK, [[500, -9, 199, -20]], [0], class_names=["name"])
-    assert np.asarray(picture)[:10, 180:].any(2).all()
+def test_name_stays_in_the_image_when_its_box_does_not():
+    image = draw(BLACK, [[500, -9, 199, -20]], [0], class_names=["name"])
+    assert np.asarray(image)[:10, 180:].any(2).all()
 
 
 def test_colours_are_distinct():
@@ -52,7 +54,24 @@ def test_names_are_spelled_as_they_are_or_by_code_point():
 
 def test_sheet_keeps_every_pixel_of_ragged_rows():
     red, blue = Image.new("RGB", (30, 20), "red"), Image.new("RGB", (10, 40), "blue")
-    sheet = contact_sheet([[red, blue], [blue]], ["a long title", "猫"], ["one", "two"])
+    sheet = contact_sheet([[red, blue], [blue]], ["a long title", "猫"])
     counts = {colour: count for count, colour in sheet.getcolors(1000)}
     assert (counts[255, 0, 0], counts[0, 0, 255]) == (600, 800)
     assert contact_sheet([[red, blue]]).size == (6 + 30 + 6 + 10 + 6, 6 + 40 + 6)
+
+
+def test_masks_are_tinted_and_confident_keypoints_are_dotted():
+    mask = torch.zeros(1, 100, 200, dtype=torch.bool)
+    mask[0, 50:60, 50:60] = True
+    instances = Instances(
+        (100, 200),
+        pred_boxes=Boxes(torch.tensor([[20.0, 30, 180, 90]])),
+        pred_classes=torch.tensor([1]),
+        scores=torch.tensor([0.9]),
+        pred_masks=mask,
+        pred_keypoints=torch.tensor([[[100, 70, 0.9], [150, 70, 0.01]]]),
+    )
+    image = draw_instances(BLACK, instances, ["a", "b"])
+    assert np.allclose(image.getpixel((55, 55)), 0.45 * np.array(class_colour(1)), atol=1)
+    assert (image.getpixel((100, 70)), image.getpixel((150, 70))) == (class_colour(1), (0, 0, 0))
+    assert np.array_equal(draw_instances(BLACK, instances[:0], ["a", "b"]), BLACK)

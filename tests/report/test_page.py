@@ -14,8 +14,7 @@ from PIL import Image
 from ilod import InputError
 from ilod.report.charts import accuracy_charts, loss_charts
 from ilod.report.page import write_report
-from ilod.report.runs import read_runs
-from ilod.report.series import group_runs
+from ilod.report.series import estimate, group_runs, read_runs
 
 NAMES = ["=1+1", "<b>", "$a$", "a/b", "猫", '[x]*_|\\^~"é%&#{']
 TWO_STEPS = [{"a": 80, "b": 60}, {"a": 70, "b": 65, "c": 30}]
@@ -81,11 +80,11 @@ def test_seeds_are_averaged(tmp_path):
     make_run(tmp_path / "x")
     make_run(tmp_path / "y", [TWO_STEPS[0], {"a": 74, "b": 67, "c": 36}], seed=1)
     (one,) = series_in(tmp_path)
-    assert str(one.metric(1, "AP50")) == "57.0 ± 2.8"  # Of 55 and 59.
+    assert str(estimate(seed.AP50 for seed in one.seeds(1))) == "57.0 ± 2.8"  # Of 55 and 59.
     assert one.changes() == [("a", -8), ("b", 6)]
     (chart,) = accuracy_charts([one])
-    assert [point[:3] for point in chart.lines[0].points] == [(2, 70, 0), (3, 57, 8**0.5)]
-    assert (chart.y.at(50), chart.y.at(80)) == (chart.BOTTOM, chart.TOP)
+    assert chart.lines["mma"].tolist() == [[2, 70, 0], [3, 57, 8**0.5]]
+    assert "number of classes" in Page(tmp_path).texts
 
 
 def test_variants_of_a_method_are_not_averaged(tmp_path):
@@ -93,14 +92,14 @@ def test_variants_of_a_method_are_not_averaged(tmp_path):
         for seed in 0, 1:
             make_run(tmp_path / variant / f"seed{seed}", seed=seed)
     make_run(tmp_path / "other", method="joint")
-    found = {one.name: len(one.trials) for one in series_in(tmp_path)}
-    assert found == {"mma (ablated/seed*)": 2, "mma (full/seed*)": 2, "joint": 1}
+    sizes = {one.name: len(one.runs) for one in series_in(tmp_path)}
+    assert sizes == {"mma (ablated/seed*)": 2, "mma (full/seed*)": 2, "joint": 1}
 
 
 def test_each_test_set_is_a_series(tmp_path):
     make_run(tmp_path, datasets=("day", "night"))
-    found = {one.name: len(one.steps) for one in series_in(tmp_path)}
-    assert found == {"mma (day)": 2, "mma (night)": 2}
+    sizes = {one.name: len(one.steps) for one in series_in(tmp_path)}
+    assert sizes == {"mma (day)": 2, "mma (night)": 2}
 
 
 def test_losses_after_a_resume(tmp_path):
@@ -110,9 +109,8 @@ def test_losses_after_a_resume(tmp_path):
     lines.insert(2, '{"iteration": 29, "tot')
     (tmp_path / "step1/metrics.json").write_text("\n".join(lines))
     (chart,) = loss_charts(series_in(tmp_path)[0])
-    (line,) = chart.lines
-    assert (chart.title, line.name) == ("Step 1", "total_loss")
-    assert [point[:2] for point in line.points] == [(10, 1), (20, 0), (40, -1)]
+    assert (chart.title, *chart.lines) == ("Step 1", "total_loss")
+    assert chart.lines["total_loss"][:, :2].tolist() == [[10, 10], [20, 1], [40, 0.1]]
     assert "total_loss" in Page(tmp_path).texts
 
 
@@ -162,12 +160,12 @@ def test_run_without_old_labels(tmp_path):
     (run / "link.jpg").symlink_to(tmp_path / "out.jpg")
     page = Page(run)
     text = " ".join(page.texts)
-    assert "Retention is 75.0% for the old model's 4 confident detections in 1 image." in text
-    assert "nothing vouches for them: b." in text
-    assert "a 4 75.0 b 0 n/a" in text
+    assert "the old model's confident detections, in 1 image not trained on" in text
+    assert "Retention is unknown for b:" in text
+    assert "a 4 75.0 n/a n/a all 4 75.0" in text
     assert "1.jpg lost a (2), b" in text
-    _, picture = page.addresses
-    assert Image.open(io.BytesIO(base64.b64decode(picture.split(",")[1]))).size == (900, 100)
+    _, image = page.addresses
+    assert Image.open(io.BytesIO(base64.b64decode(image.split(",")[1]))).size == (900, 100)
 
 
 @pytest.mark.parametrize("scores", [{"a": 12.34}, {"a": None}])
@@ -208,5 +206,5 @@ def test_refusals(tmp_path):
 
 
 def test_needs_no_torch(request):
-    code = "import sys, ilod.report.page, ilod.report.drawing; sys.exit('torch' in sys.modules)"
+    code = "import sys, ilod.report.page; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=request.config.rootpath)

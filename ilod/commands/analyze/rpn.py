@@ -13,11 +13,12 @@ from ...data.summary import load_training_labels
 from ...errors import InputError
 from ...evaluation.recall import proposal_recall
 from ...predictor import Detector
+from ...report.images import save_image
 from ...utils.console import track
-from ...utils.files import replacing, write_json
+from ...utils.files import write_json
+from ...utils.ownership import OwnFiles
 from ..datasets import require_classes
-from .anchors import AnchorLabeller, totals
-from .figure import anchor_figure
+from .anchors import AnchorLabeller, anchor_figure, totals
 
 __all__ = ["analyze"]
 
@@ -36,15 +37,30 @@ def analyze(
     class_names: str | Path | None = None,
     split: str | None = None,
     val_split: str | None = None,
-    picture: str | None = None,
+    image: str | None = None,
     limit: int | None = None,
     settings: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """Count the anchors of a step that learns `new`, on data in which `old` is labelled too.
+    """Count the anchors that a step mislabels, and measure its RPN's recall.
 
-    `before` and `after` are the models on either side of the step, whose RPNs' recall is measured.
-    They stand for `old` and `new` where those are not given. The anchors are those of the first of
-    them, else of `config`, else of the paper's detector. `limit` takes that many pictures, evenly.
+    Args:
+        data: a dataset that is annotated for the old classes as well as the new.
+        out: the folder for analysis.json and anchors.png, numbered if their name is taken.
+        new: the classes that the step adds; by default those that `after` has and `before` lacks.
+        old: the earlier classes; by default those of `before`, or else all the others.
+        before: the model before the step. Its anchors are used, and its recall is measured.
+        after: the model folder after the step, whose recall is measured.
+        config: the config of `before` or, with no model, of the detector whose anchors to use.
+            By default it is the paper's.
+        class_names: a file with the class names of `before`, if that is a checkpoint.
+        split: the split to count anchors in; by default the training split.
+        val_split: the split to measure recall on; by default the validation split.
+        image: the name of the image to draw; by default a typical one.
+        limit: use this many images of each split, taken at even intervals.
+        settings: config keys and values in turn.
+
+    Returns:
+        The contents of analysis.json: the counts of `totals` and, given models, their "recall".
     """
     models = {}
     if before:
@@ -61,8 +77,8 @@ def analyze(
         if any(is_ordinary(x) and x["category_id"] >= len(old) for x in record["annotations"])
     ]
     if not records:
-        raise InputError(f"{data} has no picture with an object of {', '.join(new)}.")
-    shown = _named(records, picture) if picture else None
+        raise InputError(f"{data} has no image with an object of {', '.join(new)}.")
+    shown = _named(records, image) if image else None
     test = spread(_validation(data, val_split, classes), limit) if models else []
 
     labeller, records = AnchorLabeller(cfg, len(old)), spread(records, limit)
@@ -70,14 +86,15 @@ def analyze(
     results: dict[str, Any] = {"old": old, "new": new, "split": dataset.split} | totals(counts)
     shown = shown or _typical(records, counts)
     if Path(shown["file_name"]).is_file():
-        figure = Path(out, "anchors.png")
-        with replacing(figure) as temporary:
-            anchor_figure(shown, labeller(shown), classes, len(old)).save(temporary)
+        drawing = anchor_figure(shown, labeller(shown), classes, len(old))
+        figure = save_image(drawing, Path(out, "anchors.png"))
         results |= {"figure": str(figure), "picture": shown["file_name"]}
     if models:
         results["recall_images"] = len(test)
         results["recall"] = {x: _recall(model, test, len(old), x) for x, model in models.items()}
-    write_json(Path(out, "analysis.json"), results)
+    outputs = OwnFiles()
+    with outputs.writing(outputs.free_name(Path(out, "analysis.json"))) as file:
+        write_json(file, results)
     return results
 
 
@@ -105,22 +122,22 @@ def _validation(data: str | Path, split: str | None, classes: Sequence[str]) -> 
     return relabel(load_dataset(data, split), classes)
 
 
-def _named(records: Sequence[Record], picture: str) -> Record:
+def _named(records: Sequence[Record], image: str) -> Record:
     for record in records:
-        if Path(record["file_name"]).stem == Path(picture).stem:
+        if Path(record["file_name"]).stem == Path(image).stem:
             return record
-    raise InputError(f"--picture: the step does not train on a picture named {picture}.")
+    raise InputError(f"--image: the step does not train on an image named {image}.")
 
 
 def _typical(records: Sequence[Record], counts: Sequence[dict[str, float]]) -> Record:
-    """Of the pictures with false negatives, that with the median number."""
+    """Return, of the images with false negatives, the one with the median number."""
     wrong = sorted((n, i) for i, own in enumerate(counts) if (n := own["false_negatives"]))
     return records[wrong[len(wrong) // 2][1] if wrong else 0]
 
 
 def _recall(detector: Detector, records: list[Record], num_old: int, name: str) -> dict[str, Any]:
     numbered = [record | {"image_id": index} for index, record in enumerate(records)]
-    proposals = {
+    proposals = {  # The loader batches the images by size, so it changes their order.
         item["image_id"]: result["proposal_boxes"]
         for batch in track(DetectionLoader(detector.cfg, numbered), f"Proposals {name} the step")
         for item, result in zip(batch, detector.model(batch), strict=True)

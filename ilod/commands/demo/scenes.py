@@ -1,4 +1,4 @@
-"""A small data set of shapes on mottled backgrounds, in VOC's layout."""
+"""A small dataset of geometric figures on mottled backgrounds, in VOC's layout."""
 
 import colorsys
 import io
@@ -29,20 +29,20 @@ _OUTLINES = {
     ),
 }
 CLASSES = tuple(_OUTLINES)
-_COLUMNS, _ROWS, _CELL = 3, 2, 64  # Each shape has a cell to itself, so that none is hidden.
-_SMOOTH = 3  # Drawn this many times too large, and shrunk.
+_COLUMNS, _ROWS, _CELL = 3, 2, 64  # Each object has a cell to itself, so that none is hidden.
+_SMOOTH = 3  # Scenes are drawn this many times too large and then shrunk, for smooth edges.
 
 
 def draw_scenes(root: Path, splits: Mapping[str, int], seed: int = 0) -> None:
-    """Write so many scenes for each split. Every scene mixes the classes at random."""
+    """Write a dataset under `root`, with the given number of random scenes in each split."""
     random = np.random.default_rng(seed)
     for split, count in splits.items():
         names = [f"{split}_{number:04d}" for number in range(count)]
         for name in names:
-            (picture, objects), encoded = _scene(random), io.BytesIO()
-            picture.save(encoded, "JPEG", quality=92)
+            (image, objects), encoded = _scene(random), io.BytesIO()
+            image.save(encoded, "JPEG", quality=92)
             write_once(root / "JPEGImages" / f"{name}.jpg", encoded.getvalue())
-            annotation = _annotation(picture.size, objects)
+            annotation = _annotation(image.size, objects)
             write_once(root / "Annotations" / f"{name}.xml", annotation.encode())
         write_once(root / "ImageSets/Main" / f"{split}.txt", ("\n".join(names) + "\n").encode())
 
@@ -50,19 +50,18 @@ def draw_scenes(root: Path, splits: Mapping[str, int], seed: int = 0) -> None:
 def _scene(random: np.random.Generator) -> tuple[Image.Image, list[tuple[str, np.ndarray]]]:
     size = _COLUMNS * _CELL * _SMOOTH, _ROWS * _CELL * _SMOOTH
     mottle = random.integers(-22, 22, (5, 7, 3)) + random.integers(175, 225)
-    picture = Image.fromarray(mottle.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
-    pen, objects = ImageDraw.Draw(picture), []
+    image = Image.fromarray(mottle.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+    pen, objects = ImageDraw.Draw(image), []
     for cell in random.choice(_COLUMNS * _ROWS, random.integers(3, 6), replace=False):
         name, radius, angle = random.choice(CLASSES), random.uniform(15, 25), random.normal(0, 0.2)
         turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
-        centre = (np.array(divmod(cell, _ROWS)) + 0.5) * _CELL + random.uniform(-1, 1, 2) * (
-            _CELL / 2 - 1.2 * radius
-        )
+        shift = random.uniform(-1, 1, 2) * (_CELL / 2 - 1.2 * radius)
+        centre = (np.array(divmod(cell, _ROWS)) + 0.5) * _CELL + shift
         points = _OUTLINES[name] @ turn * radius + centre
         colour = colorsys.hsv_to_rgb(random.random(), *random.uniform(0.45, 0.8, 2))
         pen.polygon((points * _SMOOTH).flatten().tolist(), tuple(int(255 * x) for x in colour))
         objects.append((name, np.concatenate([points.min(0), points.max(0)]).round().astype(int)))
-    return picture.reduce(_SMOOTH), objects
+    return image.reduce(_SMOOTH), objects
 
 
 def _annotation(size: tuple[int, int], objects: list[tuple[str, np.ndarray]]) -> str:

@@ -7,18 +7,12 @@ from dataclasses import dataclass, field
 
 __all__ = ["ANCHORS", "DETECTION_MS", "EXPERIMENTS", "NO_FEATURE", "UNLABELLED", "Experiment"]
 
-# Figure 3, by which of its picture's two classes is the new one.
-_PICTURE = {"anchors": 8874, "positives_if_all_labelled": 26, "negatives_if_all_labelled": 7307}
+# Figure 3, by which of its image's two classes is the new one.
+_IMAGE = {"anchors": 8874, "positives_if_all_labelled": 26, "negatives_if_all_labelled": 7307}
+_COUNTS = "positives", "negatives", "false_negatives", "false_negative_percent"
 ANCHORS = {
-    name: _PICTURE
-    | dict(
-        zip(
-            ("positives", "negatives", "false_negatives", "false_negative_percent"),
-            row,
-            strict=True,
-        )
-    )
-    for name, row in {"horse": (22, 7476, 4, 0.05), "person": (4, 8705, 22, 0.25)}.items()
+    "horse": _IMAGE | dict(zip(_COUNTS, (22, 7476, 4, 0.05), strict=True)),
+    "person": _IMAGE | dict(zip(_COUNTS, (4, 8705, 22, 0.25), strict=True)),
 }
 # Section 6.5, on VOC 2007 trainval.
 UNLABELLED = {
@@ -45,6 +39,8 @@ _ORIGINAL, _ILOD, _FASTER = _THREE = "original_ilod", "ilod", "faster_ilod"
 
 @dataclass(frozen=True)
 class Experiment:
+    """One protocol of the paper, the methods that it compares, and their published figures."""
+
     config: str  # In configs/paper/.
     methods: tuple[str, ...] = _THREE
     # By method and metric, after the last step.

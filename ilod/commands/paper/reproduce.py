@@ -9,19 +9,27 @@ from detectron2.config import CfgNode
 
 from ...config.loading import SHIPPED, load_config
 from ...experiment.plan import plan
-from ...experiment.run import run
 from ...report.page import write_report
 from ...utils.console import say
 from ...utils.files import write_json
+from ...utils.ownership import OwnFiles
+from ..run import run_and_report
 from .published import EXPERIMENTS, NO_FEATURE, Experiment
 
 __all__ = ["compare", "reproduce"]
 
-Row = dict[str, Any]
-
 
 def reproduce(name: str, out: Path, settings: Sequence[str] = ()) -> dict[str, Any]:
-    """Finished steps are skipped and unfinished ones resumed, whichever table began them."""
+    """Run the experiments of a table or figure. Finished steps are skipped, and others resumed.
+
+    Args:
+        name: a key of `EXPERIMENTS`.
+        out: the folder for the runs, and for NAME.json and NAME.html.
+        settings: config keys and values in turn.
+
+    Returns:
+        Under "tables", what `compare` gives for each experiment, and the path of the "report".
+    """
     experiments = EXPERIMENTS[name]
     jobs = [{x: _configure(one, x, out, settings) for x in one.methods} for one in experiments]
     for cfg in (cfg for configs in jobs for cfg in configs.values()):
@@ -31,13 +39,15 @@ def reproduce(name: str, out: Path, settings: Sequence[str] = ()) -> dict[str, A
         steps = {}
         for method, cfg in configs.items():
             say(f"{experiment.config}, {method}")
-            results = run(cfg, resume=True)
+            results = run_and_report(cfg, resume=True)
             steps[method] = results["steps"]
             files.append(Path(results["file"]))
         recipe = " ".join([f"configs/paper/{experiment.config}.yaml", *settings])
         tables.append({"recipe": recipe} | compare(experiment, steps))
-    report = write_report(files, out / f"{name}.html")[0]
-    write_json(out / f"{name}.json", tables)
+    outputs = OwnFiles()
+    report = write_report(files, outputs.free_name(out / f"{name}.html"))[0]
+    with outputs.writing(outputs.free_name(out / f"{name}.json")) as file:
+        write_json(file, tables)
     return {"tables": tables, "report": str(report)}
 
 
@@ -50,8 +60,16 @@ def _configure(experiment: Experiment, method: str, out: Path, settings: Sequenc
     return cfg
 
 
-def compare(experiment: Experiment, steps: dict[str, list[Row]]) -> dict[str, Any]:
-    """Rows of a "figure", "ours" and "published", from each method's results by step."""
+def compare(experiment: Experiment, steps: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    """Set our scores beside the published ones.
+
+    Args:
+        experiment: what the paper ran, and its figures.
+        steps: the "steps" of each method's results.
+
+    Returns:
+        The "ap_rule", any "proposals" source, and "rows" of "figure", "ours" and "published".
+    """
     last = {method: rows[-1] for method, rows in steps.items()}
     rule = next(iter(last.values())).get("ap_rule", "voc")
     metrics = ["AP50_old", "AP50_new", "AP50", *(["AP"] if rule == "coco" else [])]

@@ -32,8 +32,13 @@ def test_the_command(ilod_command, scenes, tmp_path, monkeypatch):
     values |= {"ILOD.PROTOCOL.DATASET": scenes, "ILOD.PROTOCOL.INCREMENTS": [3, 2]}
     values |= {"ILOD.PROPOSALS.CACHE_DIR": tmp_path / "cache"}
     pairs = (x for pair in values.items() for x in pair)
+    mine = tmp_path / "table1.html", tmp_path / "table1.json"
+    for path in mine:
+        path.write_text("mine")
     text = ilod_command("paper", "table1", "--out", tmp_path, *pairs).out
-    [table] = json.loads((tmp_path / "table1.json").read_text())
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    assert "table1-2.html" in text
+    [table] = json.loads((tmp_path / "table1-2.json").read_text())
     run = json.loads((tmp_path / "15+5/seed0/faster_ilod/results.json").read_text())
     row = {"figure": "faster_ilod: AP50", "ours": run["steps"][1]["AP50"], "published": 67.9}
     assert row in table["rows"]

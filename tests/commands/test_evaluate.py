@@ -96,7 +96,7 @@ def test_five_images_are_all_trained_on_and_give_no_headline(ilod_command, stock
         ilod_command("add", *stock_model, data, "--out", out, "--iters", 1)
 
 
-def test_one_image_can_be_added_but_vouches_for_nothing(ilod_command, stock_model, tmp_path):
+def test_one_image_can_be_added_but_gives_no_retention(ilod_command, stock_model, tmp_path):
     options = "--out", tmp_path / "out", "--iters", 1, "--min-retention", 1
     with pytest.raises(SystemExit, match=r"^3$"):
         ilod_command("add", *stock_model, loose(tmp_path / "data", 1), *options)
@@ -119,11 +119,11 @@ def test_a_high_threshold_is_deployed_but_not_measured_with(stock_model, scenes,
     results = {}
     for threshold in 0.05, 0.99:
         pairs, out = ["MODEL.ROI_HEADS.SCORE_THRESH_TEST", threshold], tmp_path / str(threshold)
-        found = ilod.add(
+        added = ilod.add(
             weights, scenes, out, config=config, class_names=names, iters=1, settings=pairs
         )
         assert lookup(yaml.safe_load((out / "config.yaml").read_text()), pairs[0]) == threshold
-        results[threshold] = found["steps"], found["retention"], ilod.evaluate(out, scenes)
+        results[threshold] = added["steps"], added["retention"], ilod.evaluate(out, scenes)
     assert results[0.05] == results[0.99]
     assert results[0.99][2]["AP50"] > 0
 
