@@ -19,6 +19,7 @@ from ilod.config.keys import flatten
 from ilod.data import load_dataset
 from ilod.data.catalog import register
 from ilod.data.protocol import training_records
+from ilod.data.seen import seen_by
 from ilod.methods import METHODS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -71,7 +72,7 @@ def test_the_tutorial(folder):
     assert {box["category_id"] for record in mapped for box in record["annotations"]} == {3}
     assert ModelFolder(Path("pipeline")).class_names == ["circle", "square", "triangle", "star"]
     records = load_dataset("my_data").records
-    before, after = (ModelFolder(Path(x)).seen.among(records) for x in ("first", "pipeline"))
+    before, after = (seen_by(f"{x}/model_final.pth").among(records) for x in ("first", "pipeline"))
     assert (after == before | np.isin([x["file_name"] for x in records], list(starred))).all()
 
 

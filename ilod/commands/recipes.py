@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from ..config.keys import changed
-from ..config.loading import SHIPPED, load_config, override
+from ..config.loading import SHIPPED, load_config, make_iterations_exact, override
 from ..engine.solver import for_increment
 from ..errors import InputError
 from ..utils.devices import chosen_device
@@ -88,6 +88,5 @@ def _fit_to_machine(cfg: CfgNode, cpu_iterations: int) -> CfgNode:
 def _with_settings(cfg: CfgNode, settings: Sequence[Any]) -> CfgNode:
     """Apply the user's settings, in which a number of iterations is meant exactly."""
     override(cfg, settings)
-    if "SOLVER.MAX_ITER" in settings[::2]:
-        cfg.ILOD.SOLVER.EPOCHS = 0.0
+    make_iterations_exact(cfg, settings[::2])
     return cfg

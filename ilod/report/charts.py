@@ -8,6 +8,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ _COLOURS = TABLEAU_COLORS.values()
 # Both matplotlib and CSS know these colours and dash patterns.
 LINE_STYLES = [(colour, dash) for dash in ("solid", "dashed", "dotted") for colour in _COLOURS]
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "ilod", "axes.grid": True, "grid.color": "0.9"}
+_GROUPS = {"All classes": "AP50", "Old classes": "AP50_old", "New classes": "AP50_new"}
 _MAX_POINTS = 80  # A loss curve with more points is averaged down to this many.
 _MAX_DECADES = 5  # A loss axis spans at most this many powers of ten.
 
@@ -33,22 +35,24 @@ class Chart(NamedTuple):
 
     title: str
     lines: dict[str, np.ndarray]
-    is_loss: bool = False
+    ap_range: tuple[float, float] | None = None  # None for losses, whose axis is logarithmic.
 
 
 def accuracy_charts(series: Sequence[Series]) -> list[Chart]:
-    """Chart the mAP of all, the old and the new classes against the number of classes."""
-    if len({len(step.per_class) for one in series for step in one.steps}) < 2:
+    """Chart the mAP of all, the old and the new classes by the number of classes, on one scale."""
+    charts: dict[str, dict[str, list]] = defaultdict(lambda: defaultdict(list))
+    for (group, key), one in product(_GROUPS.items(), series):
+        for index, step in enumerate(one.steps):
+            if ap := estimate(getattr(seed, key) for seed in one.seeds(index)):
+                charts[group][one.name].append((len(step.per_class), ap.mean, ap.spread or 0))
+    points = [point for lines in charts.values() for line in lines.values() for point in line]
+    if len({x for x, _, _ in points}) < 2:  # The summary says as much.
         return []
-    charts = []
-    for group, key in {"All": "AP50", "Old": "AP50_old", "New": "AP50_new"}.items():
-        lines = defaultdict(list)
-        for one in series:
-            for index, step in enumerate(one.steps):
-                if ap := estimate(getattr(seed, key) for seed in one.seeds(index)):
-                    lines[one.name].append((len(step.per_class), ap.mean, ap.spread or 0))
-        charts.append(Chart(f"{group} classes", {k: np.array(x) for k, x in lines.items()}))
-    return [chart for chart in charts if chart.lines]
+    ap_range = min(y - sd for _, y, sd in points) - 3, max(y + sd for _, y, sd in points) + 3
+    return [
+        Chart(group, {name: np.array(line) for name, line in lines.items()}, ap_range)
+        for group, lines in charts.items()
+    ]
 
 
 def loss_charts(series: Series) -> list[Chart]:
@@ -62,7 +66,7 @@ def loss_charts(series: Series) -> list[Chart]:
                     logged[name] += values.items()
         names = sorted(logged, key=lambda name: name != "total_loss")
         lines = {name: curve for name in names if len(curve := _loss_curve(logged[name]))}
-        charts.append(Chart(f"Step {step.step}", lines, is_loss=True))
+        charts.append(Chart(f"Step {step.step}", lines))
     return [chart for chart in charts if chart.lines]
 
 
@@ -102,18 +106,18 @@ def render_svg(chart: Chart, names: Sequence[str]) -> str:
     for name, points in chart.lines.items():
         colour, dash = LINE_STYLES[names.index(name) % len(LINE_STYLES)]
         x, y, spread = points.T
-        marker = "" if chart.is_loss and len(points) > 1 else "o"
+        marker = "" if chart.ap_range is None and len(points) > 1 else "o"
         errors = spread if spread.any() else None
         axes.errorbar(x, y, errors, color=colour, linestyle=dash, marker=marker, markersize=4)
     axes.locator_params("x", nbins=5, integer=True, min_n_ticks=1)
-    if chart.is_loss:
+    if chart.ap_range is None:
         axes.set(xlabel="iteration", yscale="log")
         low, high = np.log10(axes.get_ylim())
         axes.set_ylim(10 ** np.floor(max(low, high - _MAX_DECADES)), 10 ** np.ceil(high))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
     else:
-        axes.set(xlabel="number of classes", ylabel="AP50, %", ylim=(0, 100))
+        axes.set(xlabel="number of classes", ylabel="AP50, %", ylim=chart.ap_range)
     text = io.StringIO()
     figure.savefig(
         text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])

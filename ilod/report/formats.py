@@ -39,7 +39,8 @@ def _class_names(series: Sequence[Series]) -> list[str]:
 
 def _tables(series: Sequence[Series]) -> tuple[Table, Table]:
     models = series_models(series)
-    return summary_table(models, "after the last step"), class_table(models, _class_names(series))
+    when, by_class = "after the last step", class_table(models, _class_names(series))
+    return summary_table(models, when), by_class._replace(title=f"{by_class.title} {when}")
 
 
 def as_csv(series: Sequence[Series]) -> str:

@@ -82,9 +82,10 @@ def series_models(series: Sequence[Series], every_step: bool = False) -> list[Sc
     models = []
     for one in series:
         retention = estimate(x.results.retention.retention for x in one.runs if x.results.retention)
-        if every_step:
-            models += [ScoredModel(one.name, one.seeds(i)) for i in range(len(one.steps) - 1)]
-        models.append(ScoredModel(one.name, one.seeds(-1), retention))
+        last = len(one.steps) - 1
+        for index in range(0 if every_step else last, last + 1):
+            name = f"{one.name}, step {one.steps[index].step}" if every_step else one.name
+            models.append(ScoredModel(name, one.seeds(index), retention if index == last else None))
     return models
 
 
@@ -180,14 +181,14 @@ def retention_table(retention: Retention) -> Table:
     ]
     images = f"{retention.pictures} image{'' if retention.pictures == 1 else 's'}"
     title = f"Retention of the old model's confident detections, in {images} not trained on"
-    return Table(title, ["class", "old detections", "retention, %", "taken over", "added"], rows)
+    return Table(title, ["class", "detections", "retention, %", "taken over", "added"], rows)
 
 
 def retention_notes(retention: Retention) -> list[str]:
     """Return a sentence or two that explain `retention_table`, followed by any warnings."""
     notes = [
-        "Retention is kept / (old + added). A detection is taken over if another class now has it, "
-        "and added if it is new in an image with no new object."
+        "Retention is kept / (detections + added). A detection is taken over if another class now "
+        "has it, and added if it is new in an image with no new object."
     ]
     if retention.mask_iou is not None:
         notes[0] += (
