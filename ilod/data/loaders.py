@@ -15,6 +15,7 @@ from detectron2.utils import comm
 from torch import Tensor
 
 from ..errors import InputError
+from ..utils.bulk import gc_paused
 from ..utils.devices import require_device
 from .identity import content_hash
 from .images import ImageStore, resize, resized_shape
@@ -37,6 +38,7 @@ _XYXY = BoxMode.XYXY_ABS
 _CPU_BATCH_PIXELS = 400_000  # Larger batches fall out of a CPU's caches, and gain nothing.
 
 
+@gc_paused()
 def registered_records(names: Sequence[str]) -> list[Record]:
     """Return the records of some registered datasets, each with its height and width.
 

@@ -124,7 +124,7 @@ def _dense_caps(cfg: CfgNode, records: list[Record]) -> dict[str, int]:
 
 
 def _split_records(source: Source, split: str) -> list[Record]:
-    return source.read(split).records
+    return list(source.read(split).records)
 
 
 def _single_training(cfg: CfgNode) -> Training:

@@ -35,16 +35,8 @@ def preflight(cfg: CfgNode, trainings: list[Training], to_train: list[int]) -> N
     files = [x["file_name"] for x in registered_records(trainings[-1].cfg.DATASETS.TEST)]
     unfinished = [index for index in to_train if not trainings[index].folder.finished]
     for index in unfinished:
-        training, solver = trainings[index], scheduled(trainings[index].cfg).SOLVER
-        records = registered_records(training.cfg.DATASETS.TRAIN)
-        files += [record["file_name"] for record in records]
-        if protocol.INCREMENTS:
-            _require_boxes(training, records, len(trainings[index - 1].class_names) if index else 0)
-        say(
-            f"{training.title}: {len(training.class_names)} classes, {len(records)} images, "
-            f"{solver.MAX_ITER} iterations of {solver.IMS_PER_BATCH} at learning rate "
-            f"{solver.BASE_LR:g}"
-        )
+        num_old = len(trainings[index - 1].class_names) if index else 0
+        files += _check_step(trainings[index], num_old if protocol.INCREMENTS else None)
     if not unfinished:
         return
     if protocol.INCREMENTS:
@@ -54,6 +46,20 @@ def preflight(cfg: CfgNode, trainings: list[Training], to_train: list[int]) -> N
                 message = "%s, %s: %d problems, such as %s"
                 logger.warning(message, source.path, split, len(problems), problems[0])
     require_readable([{"file_name": file} for file in files])
+
+
+def _check_step(training: Training, num_old: int | None) -> list[str]:
+    """Check and show one step, and return its image files. `num_old` is None with no protocol."""
+    solver = scheduled(training.cfg).SOLVER
+    records = registered_records(training.cfg.DATASETS.TRAIN)
+    if num_old is not None:
+        _require_boxes(training, records, num_old)
+    say(
+        f"{training.title}: {len(training.class_names)} classes, {len(records)} images, "
+        f"{solver.MAX_ITER} iterations of {solver.IMS_PER_BATCH} at learning rate "
+        f"{solver.BASE_LR:g}"
+    )
+    return [record["file_name"] for record in records]
 
 
 def _require_boxes(training: Training, records: list[Record], num_old: int) -> None:
