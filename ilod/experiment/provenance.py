@@ -158,9 +158,8 @@ def _version_1_data_digest(datasets: list[str]) -> str:
     """Version 1 hashed each image's first 16 kB and its size, and masks whatever the model."""
     with including_masks([name.removesuffix("_proposals") for name in datasets]):
         records = registered_records(datasets)
-    return (
-        f"{len(records)} pictures with hash {_hash_records(records, map(_head_and_size, records))}"
-    )
+    total = _hash_records(records, map(_head_and_size, records))
+    return f"{len(records)} pictures with hash {total}"
 
 
 def _hash_records(records: list[Record], contents: Iterable[tuple[bytes, Any]]) -> str:

@@ -2,8 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...errors import InputError
@@ -156,21 +155,18 @@ class Collector:
                 annotation["area"] = box.area
             # An unusable mask or set of keypoints is left out, and its box is kept.
             if self.masks and box.segmentation not in segmentations.NO_MASK:
-                with self._reporting(file, "mask skipped", box):
+                try:
                     annotation["segmentation"] = segmentations.segmentation(box.segmentation, *size)
+                except ValueError as error:
+                    self.report(file, "mask skipped", f"{box.where}: {error}")
             if box.keypoints:
-                with self._reporting(file, "keypoints skipped", box):
+                try:
                     annotation["keypoints"] = segmentations.keypoints(box.keypoints)
+                except ValueError as error:
+                    self.report(file, "keypoints skipped", f"{box.where}: {error}")
             annotations.append(annotation)
         record = {"file_name": image, "image_id": image_id, "height": size[1], "width": size[0]}
         self.records.append(record | {"annotations": annotations})
-
-    @contextmanager
-    def _reporting(self, file: str, kind: str, box: Box) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            self.report(file, kind, f"{box.where}: {error}")
 
     def _repair(self, file: str, box: Box, width: int, height: int) -> list[float] | None:
         """Return the box upright, ordered and clipped to its image, or None if nothing is left."""
