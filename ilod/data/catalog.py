@@ -5,7 +5,6 @@ import marshal
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from .readers.load import load_dataset
 
 __all__ = [
     "Source",
-    "including_masks",
+    "get_records",
     "put",
     "register",
     "register_builtin_splits",
@@ -63,37 +62,35 @@ class Source:
         name: the start of the names under which its splits are registered.
         path: as `load_dataset` takes it.
         known_classes: its classes in the order of their ids, if they are known without reading it.
-        masks: whether segmentations are read too.
     """
 
     name: str
     path: Path
     known_classes: tuple[str, ...] = ()
-    masks: bool = True
 
     @classmethod
-    def find(cls, dataset: str, masks: bool = True) -> "Source":
+    def find(cls, dataset: str) -> "Source":
         """Return the source of a built-in name, a path under DETECTRON2_DATASETS, or any path."""
         root = Path(os.getenv("DETECTRON2_DATASETS", "datasets")).expanduser().absolute()
         if dataset in _BUILT_IN:
             folder, classes = _BUILT_IN[dataset]
-            return cls(dataset, root / folder, classes, masks)
+            return cls(dataset, root / folder, classes)
         path = Path(dataset).expanduser()
         path = root / path if (root / path).exists() or not path.exists() else path.absolute()
-        return cls(re.sub(r"\W+", "_", path.resolve().name).lower(), path, masks=masks)
+        return cls(re.sub(r"\W+", "_", path.resolve().name).lower(), path)
 
     def classes(self, split: str, order: str = "alphabetical") -> tuple[str, ...]:
         """Return the classes that have boxes in `split`, in "alphabetical" or "id" order."""
         names = self.known_classes
         if not names:
-            dataset = self.read(split)
+            dataset = self.read(split, masks=False)
             used = {box["category_id"] for x in dataset.records for box in x["annotations"]}
             names = tuple(dataset.class_names[index] for index in sorted(used))
         return names if order == "id" else tuple(sorted(names, key=str.casefold))
 
-    @lru_cache(maxsize=4)  # noqa: B019 (Equal sources are meant to share their splits.)
-    def read(self, split: str) -> Dataset:
-        """Read a split, or "a+b" for two together.
+    @lru_cache(maxsize=8)  # noqa: B019 (Equal sources are meant to share their splits.)
+    def read(self, split: str, *, masks: bool) -> Dataset:
+        """Read a split, or "a+b" for two together, with or without its segmentations.
 
         Returns:
             A cached dataset, whose records may only be iterated over.
@@ -104,11 +101,11 @@ class Source:
                 f"that holds {self.path.name}; datasets/README.md says how to get the data."
             )
         if "+" in split:
-            dataset = _joined(list(map(self.read, split.split("+"))), split)
+            dataset = _joined([self.read(part, masks=masks) for part in split.split("+")], split)
         else:
-            dataset = load_dataset(self.path, split, require_images=False, masks=self.masks)
+            dataset = load_dataset(self.path, split, require_images=False, masks=masks)
         # Polygons are too large to unpack for each use, so all copies of a record share them.
-        records: Any = dataset.records if self.masks else _PackedRecords(dataset.records)
+        records: Any = dataset.records if masks else _PackedRecords(dataset.records)
         return replace(dataset, records=records)
 
 
@@ -139,24 +136,21 @@ class _StepLoader:
     role: Role
 
     @gc_paused()
-    def __call__(self) -> list[Record]:
-        dataset, classes = self.source.read(self.split), self.step.classes
+    def __call__(self, masks: bool = True) -> list[Record]:
+        dataset, classes = self.source.read(self.split, masks=masks), self.step.classes
         if self.role == "test":
             return _standardize(relabel(dataset, classes))
         labelled = classes if self.role == "joint" else self.step.new_classes
         return _standardize(training_records(dataset, classes, labelled))
 
 
-@contextmanager
-def including_masks(names: Sequence[str]) -> Iterator[None]:
-    """Make some registered protocol splits include their segmentations within a `with` block."""
-    loaders = {x: DatasetCatalog[x] for x in names if isinstance(DatasetCatalog[x], _StepLoader)}
-    for name, loader in loaders.items():
-        DatasetCatalog[name] = replace(loader, source=replace(loader.source, masks=True))
-    try:
-        yield
-    finally:
-        DatasetCatalog.update(loaders)
+def get_records(name: str, masks: bool) -> list[Record]:
+    """Return `DatasetCatalog.get(name)`, much sooner if `masks` is False.
+
+    A protocol's split then has no segmentations. Any other dataset is returned whole.
+    """
+    loader = DatasetCatalog.data.get(name)
+    return loader(masks) if isinstance(loader, _StepLoader) else DatasetCatalog.get(name)
 
 
 def register_builtin_splits() -> None:

@@ -112,9 +112,7 @@ def duplicate_groups(records: Sequence[Record]) -> list[int]:
     """
     rows = [row for row, record in enumerate(records) if os.path.isfile(record["file_name"])]
     present = [records[row] for row in rows]
-    copies = _links_between_equal(
-        enumerate(source_image(record["file_name"]) for record in records)
-    )
+    copies = _links_between_equal(enumerate(source_image(x["file_name"]) for x in records))
     copies += _links_between_equal(zip(rows, content_hashes(present), strict=True))
     distinctive, neighbouring = [], []
     for pair in _pairs_within(present):
@@ -150,12 +148,11 @@ def twins(records: Sequence[Record], others: Sequence[Record]) -> np.ndarray:
         return np.zeros(len(records), bool)
     known = {*content_hashes(others), *filter(None, map(_roboflow_source, others))}
     keys = zip(content_hashes(records), map(_roboflow_source, records), strict=True)
-    certain = np.array([not known.isdisjoint(pair) for pair in keys], bool)
+    certain = np.array([not known.isdisjoint(own) for own in keys], bool)
     distinctive, agreeing = np.zeros((2, len(records)), bool)
     for pair in _similar_pairs(records, perceptual_hashes(others)[:, 0]):
-        agree = bool(
-            _same_objects(records[pair.row], others[pair.other], pair, pair.is_distinctive)
-        )
+        record, other = records[pair.row], others[pair.other]
+        agree = bool(_same_objects(record, other, pair, exactly=pair.is_distinctive))
         distinctive[pair.row] |= pair.is_distinctive
         agreeing[pair.row] |= agree
         certain[pair.row] |= agree and pair.is_distinctive
@@ -199,12 +196,12 @@ class _View(NamedTuple):
     transpose: bool = False
     flip: tuple[int, ...] = (1, 1)
     pan: tuple[float, ...] = (0, 0)
-    zoom: float = 1
+    extent: float = 1
 
     def of_image(self, bordered: np.ndarray) -> Image.Image:
         """Return this view of a thumbnail that has a border, at the size that the hash takes."""
         pixels = (bordered.T if self.transpose else bordered)[:: self.flip[1], :: self.flip[0]]
-        corners = np.array(self.pan) + 0.5 + np.array([[-0.5], [0.5]]) * self.zoom
+        corners = np.array(self.pan) + 0.5 + np.array([[-0.5], [0.5]]) * self.extent
         box = tuple((_BORDER + _THUMBNAIL * corners).ravel())
         return Image.fromarray(pixels).resize((4 * _HASH_SIDE,) * 2, Image.Resampling.BILINEAR, box)
 
@@ -213,16 +210,14 @@ class _View(NamedTuple):
         boxes = np.array([box["bbox"] for box in record["annotations"]]).reshape(-1, 2, 2)
         corners = boxes / (record["width"], record["height"]) - 0.5
         corners = (corners[..., ::-1] if self.transpose else corners) * self.flip
-        return np.sort((corners - self.pan) / self.zoom, 1).reshape(-1, 4)
+        return np.sort((corners - self.pan) / self.extent, 1).reshape(-1, 4)
 
 
-_FLIPS = [
-    _View(transpose, flip) for transpose in (False, True) for flip in product((1, -1), repeat=2)
-]
+_FLIPS = [_View(swap, flip) for swap in (False, True) for flip in product((1, -1), repeat=2)]
 _VIEWS = [
     *_FLIPS,
     *(_View(pan=pan) for pan in product((0, -0.035, 0.035), repeat=2) if any(pan)),
-    *(_View(zoom=zoom) for zoom in (0.92, 1.08)),
+    *(_View(extent=extent) for extent in (0.92, 1.08)),
 ]
 
 

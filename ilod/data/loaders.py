@@ -17,6 +17,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..utils.bulk import gc_paused
 from ..utils.devices import require_device
+from .catalog import get_records
 from .identity import content_hash
 from .images import ImageStore, resize, resized_shape
 from .masks import box_mask
@@ -39,8 +40,12 @@ _CPU_BATCH_PIXELS = 400_000  # Larger batches fall out of a CPU's caches, and ga
 
 
 @gc_paused()
-def registered_records(names: Sequence[str]) -> list[Record]:
+def registered_records(names: Sequence[str], masks: bool = True) -> list[Record]:
     """Return the records of some registered datasets, each with its height and width.
+
+    Args:
+        names: in DatasetCatalog.
+        masks: if False, segmentations may be left out, which is faster.
 
     Raises:
         InputError: if a name is not registered, or an image does not exist.
@@ -49,7 +54,7 @@ def registered_records(names: Sequence[str]) -> list[Record]:
         raise InputError(
             f"No dataset {unknown[0]!r} is registered. ILOD.IMPORTS can name a file that does so."
         )
-    records = [record for name in names for record in DatasetCatalog.get(name)]
+    records = [record for name in names for record in get_records(name, masks)]
     if missing := [x["file_name"] for x in records if not os.path.isfile(x["file_name"])]:
         raise InputError(f"{missing[0]}: no such image ({len(missing)} are missing in all).")
     for index, record in enumerate(records):
@@ -76,7 +81,7 @@ def build_train_loader(cfg: CfgNode) -> Iterable[list[dict]]:
             "DATASETS.PROPOSAL_FILES_TRAIN is read only for a protocol. Otherwise, put the "
             "proposals in the dataset's records."
         )
-    records = registered_records(cfg.DATASETS.TRAIN)
+    records = registered_records(cfg.DATASETS.TRAIN, cfg.MODEL.MASK_ON)
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         records = [x for x in records if any(map(is_ordinary, x.get("annotations", ())))]
     if not records:

@@ -23,7 +23,6 @@ __all__ = [
     "FAST_RCNN",
     "output_folder",
     "plan",
-    "protocol_source",
     "require_choices",
     "with_proposals",
 ]
@@ -54,7 +53,7 @@ def plan(cfg: CfgNode) -> list[Training]:
         return with_proposals([_single_training(cfg)])
     require_choices(cfg)
     Source.read.cache_clear()
-    source = protocol_source(cfg)
+    source = Source.find(settings.DATASET)
     protocol = Protocol(
         settings.CLASSES or source.classes(settings.TRAIN_SPLIT, settings.ORDER),
         settings.INCREMENTS,
@@ -71,11 +70,6 @@ def plan(cfg: CfgNode) -> list[Training]:
             _step_training(cfg, source, protocol, step, trainings[-1] if trainings else None)
         )
     return with_proposals(trainings, source)
-
-
-def protocol_source(cfg: CfgNode) -> Source:
-    """Return the dataset of ILOD.PROTOCOL. Masks are read only for a model that predicts them."""
-    return Source.find(cfg.ILOD.PROTOCOL.DATASET, masks=cfg.MODEL.MASK_ON)
 
 
 def require_choices(cfg: CfgNode) -> None:
@@ -124,7 +118,7 @@ def _dense_caps(cfg: CfgNode, records: list[Record]) -> dict[str, int]:
 
 
 def _split_records(source: Source, split: str) -> list[Record]:
-    return list(source.read(split).records)
+    return list(source.read(split, masks=False).records)
 
 
 def _single_training(cfg: CfgNode) -> Training:

@@ -4,6 +4,7 @@ import logging
 
 from detectron2.config import CfgNode
 
+from ..data.catalog import Source
 from ..data.images import require_readable
 from ..data.loaders import registered_records
 from ..data.protocol import is_ordinary
@@ -11,7 +12,6 @@ from ..data.readers.dataset import Record
 from ..engine.solver import scheduled
 from ..errors import InputError
 from ..utils.console import say
-from .plan import protocol_source
 from .training import Training
 
 __all__ = ["preflight"]
@@ -40,9 +40,9 @@ def preflight(cfg: CfgNode, trainings: list[Training], to_train: list[int]) -> N
     if not unfinished:
         return
     if protocol.INCREMENTS:
-        source = protocol_source(cfg)
+        source = Source.find(protocol.DATASET)
         for split in protocol.TRAIN_SPLIT, protocol.TEST_SPLIT:
-            if problems := source.read(split).problems:
+            if problems := source.read(split, masks=cfg.MODEL.MASK_ON).problems:
                 message = "%s, %s: %d problems, such as %s"
                 logger.warning(message, source.path, split, len(problems), problems[0])
     require_readable([{"file_name": file} for file in files])
@@ -51,7 +51,7 @@ def preflight(cfg: CfgNode, trainings: list[Training], to_train: list[int]) -> N
 def _check_step(training: Training, num_old: int | None) -> list[str]:
     """Check and show one step, and return its image files. `num_old` is None with no protocol."""
     solver = scheduled(training.cfg).SOLVER
-    records = registered_records(training.cfg.DATASETS.TRAIN)
+    records = registered_records(training.cfg.DATASETS.TRAIN, training.cfg.MODEL.MASK_ON)
     if num_old is not None:
         _require_boxes(training, records, num_old)
     say(

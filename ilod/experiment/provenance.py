@@ -15,7 +15,6 @@ from ..checkpoint.model_folder import ModelFolder
 from ..checkpoint.version import FORMAT_VERSION
 from ..config.components import component_keys
 from ..config.keys import flatten, matches
-from ..data.catalog import including_masks
 from ..data.identity import content_hashes
 from ..data.loaders import registered_records
 from ..data.readers.dataset import Record
@@ -133,7 +132,7 @@ def _classes_data_and_weights(
 ) -> dict[str, Any]:
     path = Path(cfg.MODEL.WEIGHTS)
     weights = _file_digest(path) if path.is_file() else portable(cfg.MODEL.WEIGHTS)
-    data = _data_digest(datasets)
+    data = _data_digest(datasets, cfg.MODEL.MASK_ON)
     return {"the class order": list(class_names), "the data": data, "MODEL.WEIGHTS": weights}
 
 
@@ -147,17 +146,16 @@ def _file_digest(path: Path) -> str:
     return f"a file with hash {digest(path)[:12]}"
 
 
-def _data_digest(datasets: list[str]) -> str:
+def _data_digest(datasets: list[str], masks: bool) -> str:
     """Hash the annotations and the images' content, so that moving a dataset changes nothing."""
-    records = registered_records(datasets)
+    records = registered_records(datasets, masks)
     contents = ((b"", content) for content in content_hashes(records))
     return f"{len(records)} images with hash {_hash_records(records, contents)}"
 
 
 def _version_1_data_digest(datasets: list[str]) -> str:
     """Version 1 hashed each image's first 16 kB and its size, and masks whatever the model."""
-    with including_masks([name.removesuffix("_proposals") for name in datasets]):
-        records = registered_records(datasets)
+    records = registered_records(datasets, masks=True)
     total = _hash_records(records, map(_head_and_size, records))
     return f"{len(records)} pictures with hash {total}"
 

@@ -6,7 +6,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from ilod.config.loading import load_config
-from ilod.data.catalog import Source, including_masks, register_builtin_splits, register_split
+from ilod.data.catalog import Source, get_records, register_builtin_splits, register_split
 from ilod.data.protocol import Protocol
 from ilod.experiment.plan import plan
 
@@ -46,28 +46,26 @@ def test_a_users_order_gets_splits_of_its_own(voc):
     assert len(DatasetCatalog.get("voc_2007_trainval_19+1_step1")) == 256
 
 
-def coco_split(root, masks):
-    source = Source.find(str(root / "coco"), masks)
+def coco_split(root):
+    source = Source.find(str(root / "coco"))
     protocol = Protocol(source.classes("train2017"), [70, 10])
     return register_split(source, protocol, protocol[1], "train2017", "joint", "coco")
 
 
 @pytest.mark.parametrize("masks", [False, True])
 def test_records_from_the_catalog_are_safe_to_change(synthetic_coco, masks):
-    name = coco_split(synthetic_coco, masks)
-    before = copy.deepcopy(records := DatasetCatalog.get(name))
+    name = coco_split(synthetic_coco)
+    before = copy.deepcopy(records := get_records(name, masks))
     box = records[0]["annotations"].pop()
     assert type(box) is dict and box["bbox_mode"] is BoxMode.XYXY_ABS
     box["bbox"][0] = box["category_id"] = records[0]["width"] = -1
-    assert DatasetCatalog.get(name) == before
+    assert get_records(name, masks) == before
 
 
 def test_a_split_without_masks_differs_in_nothing_else(synthetic_coco):
-    full = DatasetCatalog.get(coco_split(synthetic_coco, masks=True))
-    name = coco_split(synthetic_coco, masks=False)
-    with including_masks([name]):
-        assert DatasetCatalog.get(name) == full
+    lean = get_records(name := coco_split(synthetic_coco), masks=False)
+    full = DatasetCatalog.get(name)
     for record in full:
         for box in record["annotations"]:
             del box["segmentation"]
-    assert DatasetCatalog.get(name) == full
+    assert lean == full

@@ -43,11 +43,7 @@ def test_a_version_1_digest_covers_the_masks_that_a_box_model_no_longer_reads(sy
     values = {"DATASET": str(synthetic_coco / "coco"), "TRAIN_SPLIT": "train2017"}
     values |= {"TEST_SPLIT": "val2017", "INCREMENTS": [70, 10]}
     values = {f"ILOD.PROTOCOL.{key}": value for key, value in values.items()}
-
-    def base_config(masks):
-        return plan(tiny.config(values=values | {"MODEL.MASK_ON": masks}))[0].cfg
-
-    stored = {"the data": version_1_digest(base_config(masks=True).DATASETS.TRAIN)}
-    cfg = base_config(masks=False)
-    assert version_1_digest(cfg.DATASETS.TRAIN) != stored["the data"]
+    cfg = plan(tiny.config(values=values))[0].cfg
+    assert "segmentation" in registered_records(cfg.DATASETS.TRAIN)[0]["annotations"][0]
+    stored = {"the data": version_1_digest(cfg.DATASETS.TRAIN)}
     assert from_version_1(stored, {"the data": "today's"}, cfg) == {"the data": "today's"}
