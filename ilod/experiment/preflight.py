@@ -32,7 +32,8 @@ def preflight(cfg: CfgNode, trainings: list[Training], to_train: list[int]) -> N
     """
     protocol = cfg.ILOD.PROTOCOL
     # Only the file names are kept, since the annotations of all steps together can be large.
-    files = [x["file_name"] for x in registered_records(trainings[-1].cfg.DATASETS.TEST)]
+    test_records = registered_records(trainings[-1].cfg.DATASETS.TEST, cfg.MODEL.MASK_ON)
+    files = [record["file_name"] for record in test_records]
     unfinished = [index for index in to_train if not trainings[index].folder.finished]
     for index in unfinished:
         num_old = len(trainings[index - 1].class_names) if index else 0
