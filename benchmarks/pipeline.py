@@ -1,8 +1,8 @@
 #!/usr/bin/env python
 """Time the trainer, from JPEG files and with all its hooks, beside the bare step.
 
-The bare step gets the very same batches, ready in memory. Rows with ten times the pictures, with
-80 classes and with no cache show whether time and memory per picture stay flat.
+The bare step gets the very same batches, ready in memory. Rows with ten times the images, with
+80 classes and with no cache show whether time and memory per image stay flat.
 """
 
 import argparse
@@ -41,9 +41,9 @@ class _Timed(IncrementalTrainer):
 
 
 def measure(
-    workload: Workload, case: Case, iterations: int, pictures: int, classes: int, cache: float
+    workload: Workload, case: Case, iterations: int, images: int, classes: int, cache: float
 ) -> dict[str, Any]:
-    records = [workload.records[i % len(workload.records)] for i in range(pictures)]
+    records = [workload.records[i % len(workload.records)] for i in range(images)]
     register("benchmark", lambda: records, list(map(str, range(classes))))
     values = {
         "DATASETS.TRAIN": ("benchmark",),
@@ -54,13 +54,13 @@ def measure(
     }
     cfg = workload.config(case, values)
     trainer = _Timed(cfg)
-    trainer.register_hooks([ProgressHook(f"{pictures} pictures, {classes} classes")])
+    trainer.register_hooks([ProgressHook(f"{images} images, {classes} classes")])
     trainer.train()
     batches = list(islice(trainer.build_train_loader(cfg), WARM_UP, WARM_UP + iterations))
     run, memory = warmed(lambda: ours(cfg, "train"), batches[:8], workload.device)
     bare, whole = milliseconds(run, batches, iterations), trainer.seconds * 1000 / iterations
     return {
-        "pictures": pictures,
+        "images": images,
         "classes": classes,
         "cache_mb": round(trainer.data_loader.store.used / 2**20),
         "step_peak_mb": round(memory),
@@ -85,7 +85,7 @@ def main() -> None:
     if args.json:
         print(json.dumps(rows, indent=1))
     else:
-        print_table(f"{case}; ms per picture", list(rows[0]), (list(x.values()) for x in rows))
+        print_table(f"{case}; ms per image", list(rows[0]), (list(x.values()) for x in rows))
 
 
 if __name__ == "__main__":

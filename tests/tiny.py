@@ -92,7 +92,7 @@ def student(folder, kind="c4", values=(), classes=5):
 
 
 def batch(sizes=((96, 128), (80, 100)), counts=(3, 2), classes=(3, 5), seed=0):
-    """Detectron2's list of dicts, for noise pictures with `counts` boxes."""
+    """Detectron2's list of dicts, for noise images with `counts` boxes."""
     generator = torch.Generator().manual_seed(seed)
     items = []
     for (height, width), count in zip(sizes, counts, strict=True):

@@ -1,4 +1,4 @@
-# A detector that trains on a CPU: ResNet-18 under a narrow pyramid, on small pictures.
+# A detector that trains on a CPU: ResNet-18 under a narrow pyramid, on small images.
 _BASE_: r18_fpn.yaml
 MODEL:
   WEIGHTS: timm/resnet18.a1_in1k

@@ -1,7 +1,7 @@
 # base.yaml for COCO 2017. Its lengths are scaled to the data, and have not been tuned.
 _BASE_: base.yaml
 SOLVER:
-  MAX_ITER: 180000  # About 12 passes over all the pictures.
+  MAX_ITER: 180000  # About 12 passes over all the images.
   CHECKPOINT_PERIOD: 5000
 ILOD:
   PROTOCOL:

@@ -1,4 +1,4 @@
-# The paper's detector on smaller pictures, in batches of 8, on a short schedule.
+# The paper's detector on smaller images, in batches of 8, on a short schedule.
 _BASE_: ../detectors/r50_c4.yaml
 MODEL:
   RPN:

@@ -164,7 +164,7 @@ class _Job:
     def _videos(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
         for file in files:
             try:
-                video = Video(file)
+                video = Video.open(file)
             except InputError as error:
                 yield file, _failure(error)
                 continue

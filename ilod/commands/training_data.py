@@ -105,7 +105,12 @@ class TrainingData:
         """Tell the user which classes and how many images will be used."""
         for title, names in ("New", self.new), ("Known", self.known), ("Ignored", self.ignored):
             say(f"{title} classes: {', '.join(names) or 'none'}")
-        say(f"{len(self.train)} images to train on, {len(self.val)} to validate on.")
+        split = self.trial or self
+        say(f"{len(split.train)} images to train on, {len(split.val)} to validate on.")
+        if not self.val:
+            say(
+                f"That is too few to measure AP, so the final model trains on all {len(self.train)}."
+            )
 
 
 def prepare_training_data(
@@ -159,7 +164,8 @@ def prepare_training_data(
 
     # An image with no labels is background, but one with only ignored labels is left out.
     pairs = zip(relabel(dataset, names, chosen), dataset.records, strict=True)
-    train = [kept for kept, full in pairs if kept["annotations"] or not full["annotations"]]
+    complete = {"complete_classes": [i for i, x in enumerate(names) if class_key(x) in keys]}
+    train = [x | complete for x, full in pairs if x["annotations"] or not full["annotations"]]
     if others := len(dataset.records) - len(train):
         say(f"Leaving out {others} images that have labels of ignored classes only.")
     rest, enough = train, True
@@ -175,7 +181,6 @@ def prepare_training_data(
     prepared = TrainingData(names, new, known, ignored, rest, records, labelled, root)
     if enough:
         return prepared
-    say("Too few objects could be held out to measure AP, so every image is trained on.")
     return replace(prepared, train=train, val=[], trial=prepared if records else None)
 
 

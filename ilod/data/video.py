@@ -25,20 +25,27 @@ class Video:
     """A video file, whose frames can be iterated over once. Its length is what its header claims.
 
     Args:
-        path: the file. An `InputError` is raised if it has no readable frame.
+        path: the file.
+        capture: OpenCV's reader of it.
+        first: the first frame, which has already been read.
     """
 
-    def __init__(self, path: Path) -> None:
-        if find_spec("cv2") is None:
-            raise InputError(f"{path}: video needs OpenCV. Install py-opencv from conda-forge.")
+    def __init__(self, path: Path, capture: Any, first: np.ndarray) -> None:
         self.cv2: Any = import_module("cv2")
-        self.path, self.capture = path, self._open(path)
-        readable, self.first = self.capture.read()
-        if not readable:
-            raise InputError(f"{path}: not a video that OpenCV can read.")
+        self.path, self.capture, self.first = path, capture, first
         self.rate = self.capture.get(self.cv2.CAP_PROP_FPS) or 25
         # The frames that have been read, and the position that their time stamps have reached.
         self.frames, self.reached = 0, 0.0
+
+    @classmethod
+    def open(cls, path: Path) -> "Video":
+        """Open a video, or raise `InputError` if it has no readable frame."""
+        if find_spec("cv2") is None:
+            raise InputError(f"{path}: video needs OpenCV. Install py-opencv from conda-forge.")
+        readable, first = (capture := _capture(path)).read()
+        if not readable:
+            raise InputError(f"{path}: not a video that OpenCV can read.")
+        return cls(path, capture, first)
 
     def __len__(self) -> int:
         return max(int(self.capture.get(self.cv2.CAP_PROP_FRAME_COUNT)), 1)
@@ -87,12 +94,8 @@ class Video:
             yield lambda frame: writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
         finally:
             writer.release()
-        if sum(iter(self._open(path).grab, False)) < self.frames:
+        if sum(iter(_capture(path).grab, False)) < self.frames:
             raise OSError("the video does not read back whole; the disk may be full")
-
-    def _open(self, path: Path, *options: Any) -> Any:
-        # As bytes, since a string that is not Unicode, such as a Latin-1 name, crashes OpenCV.
-        return self.cv2.VideoCapture(os.fsencode(path), *options)
 
     def _is_cut_off(self) -> bool:
         """MP4 and AVI files state their number of frames, and Matroska files their size."""
@@ -100,9 +103,14 @@ class Video:
             head = file.read(128)
         if (start := head.find(_SEGMENT) + len(_SEGMENT)) < len(_SEGMENT):
             is_counted = self.path.suffix.lower() not in (".mpg", ".mpeg", ".wmv")
-            packets = self._open(self.path, self.cv2.CAP_FFMPEG, [self.cv2.CAP_PROP_FORMAT, -1])
+            packets = _capture(self.path, self.cv2.CAP_FFMPEG, [self.cv2.CAP_PROP_FORMAT, -1])
             return is_counted and sum(iter(packets.grab, False)) < len(self)
         width = 9 - head[start].bit_length()  # Leading zeros give the width of the size.
         unknown = 2 ** (7 * width) - 1
         size = int.from_bytes(head[start : start + width]) & unknown
         return size == unknown or start + width + size > self.path.stat().st_size
+
+
+def _capture(path: Path, *options: Any) -> Any:
+    # As bytes, since a string that is not Unicode, such as a Latin-1 name, crashes OpenCV.
+    return import_module("cv2").VideoCapture(os.fsencode(path), *options)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog
 from detectron2.solver import LRMultiplier, get_default_optimizer_params
 from detectron2.solver import build_lr_scheduler as build_stock_scheduler
 from detectron2.solver.build import maybe_add_gradient_clipping
@@ -15,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..config.keys import changed
+from ..data.catalog import get_records
 
 __all__ = ["build_lr_scheduler", "build_optimizer", "for_increment", "scheduled"]
 
@@ -64,7 +64,7 @@ def scheduled(cfg: CfgNode) -> CfgNode:
     """Return the config with ILOD.SOLVER.EPOCHS turned into SOLVER.MAX_ITER for its data."""
     if (epochs := cfg.ILOD.SOLVER.EPOCHS) <= 0:
         return cfg
-    images = sum(len(DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN)
+    images = sum(len(get_records(name, cfg.MODEL.MASK_ON)) for name in cfg.DATASETS.TRAIN)
     wanted = max(round(epochs * images / cfg.SOLVER.IMS_PER_BATCH), cfg.ILOD.SOLVER.MIN_ITER)
     return changed(
         cfg, {"SOLVER.MAX_ITER": min(wanted, cfg.SOLVER.MAX_ITER), "ILOD.SOLVER.EPOCHS": 0.0}

@@ -23,7 +23,7 @@ from ..checkpoint.model_folder import ModelFolder, history
 from ..checkpoint.weights import write_tensors
 from ..config.honoured import for_measuring
 from ..config.keys import changed
-from ..data.catalog import put
+from ..data.catalog import get_records, put
 from ..data.identity import content_hash
 from ..data.loaders import DetectionLoader, TrainLoader, build_train_loader, registered_records
 from ..data.protocol import is_ordinary
@@ -241,7 +241,10 @@ class IncrementalTrainer(DefaultTrainer):
 
 def _training_records(cfg: CfgNode) -> list[dict]:
     return [
-        x for name in cfg.DATASETS.TRAIN if name in DatasetCatalog for x in DatasetCatalog.get(name)
+        x
+        for name in cfg.DATASETS.TRAIN
+        if name in DatasetCatalog
+        for x in get_records(name, cfg.MODEL.MASK_ON)
     ]
 
 

@@ -27,11 +27,11 @@ def code_digest(method: type) -> str:
     Returns:
         Twelve hexadecimal digits.
     """
-    parts = _Reader(method.__module__.partition(".")[0]).read(method)
+    parts = _CodeReader(method.__module__.partition(".")[0]).read(method)
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
 
 
-class _Reader:
+class _CodeReader:
     def __init__(self, package: str) -> None:
         self.package = package
         self.visited: set[int] = set()

@@ -1,5 +1,4 @@
 from box_rows import rows
-
 from ilod.commands.name_check import name_warnings
 from ilod.evaluation.detections import Detections, GroundTruth
 

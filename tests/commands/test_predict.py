@@ -146,7 +146,7 @@ def test_sigterm_leaves_the_earlier_outputs(ilod_command, stock_model, tmp_path,
 @pytest.mark.parametrize("suffix", ["avi", "mkv"])
 def test_a_cut_off_video_is_an_error(ilod_command, stock_model, tmp_path, suffix):
     clip = write_clip(tmp_path / f"a.{suffix}")
-    video = Video(clip)
+    video = Video.open(clip)
     assert len(list(video)) == 12
     video.require_whole()
     clip.write_bytes(clip.read_bytes()[: clip.stat().st_size // 2])

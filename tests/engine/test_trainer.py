@@ -228,7 +228,7 @@ def test_a_users_mapper_and_optimizer_are_honoured(cfg):
     )
 
 
-def test_vis_period_sends_pictures_to_tensorboard(cfg):
+def test_vis_period_sends_images_to_tensorboard(cfg):
     trainer = train(changed(cfg, {"VIS_PERIOD": 1}), stop=0)
     with trainer.storage:
         trainer.run_step()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from box_rows import rows
 
+from box_rows import rows
 from ilod.commands.comparison import shortfalls
 from ilod.evaluation.detections import Detections, GroundTruth
 from ilod.evaluation.retention import Comparison

@@ -15,7 +15,7 @@ RPN_MATCHER = Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True)
 
 
 @pytest.mark.parametrize("canvases", [None, Canvases(96, 128)])
-def test_every_box_of_a_crowded_picture_is_matched_as_by_detectron2(canvases):
+def test_every_box_of_a_crowded_image_is_matched_as_by_detectron2(canvases):
     inputs = tiny.batch(counts=(300, 2))
     batch = collate(inputs, CPU, BatchSpec(5, 0, canvases=canvases))
     assert (batch.classes >= 0).sum(1).tolist() == [300, 2]

@@ -1,4 +1,5 @@
 import pytest
+
 from example_runs import NAMES, make_run
 
 

@@ -1,8 +1,8 @@
 import json
 
 import matplotlib
-from example_runs import Page, make_run, report, series_in
 
+from example_runs import Page, make_run, report, series_in
 from ilod.report.charts import accuracy_charts, loss_charts
 
 

@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from example_runs import NAMES, Page, make_run
 from PIL import Image
 
+from example_runs import NAMES, Page, make_run
 from ilod import InputError
 from ilod.report.page import write_report
 

@@ -1,5 +1,4 @@
 from example_runs import TWO_STEPS, Page, make_run, series_in
-
 from ilod.report.charts import accuracy_charts
 from ilod.report.series import estimate
 

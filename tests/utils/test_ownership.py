@@ -1,6 +1,5 @@
 """ilod replaces only what it wrote, and never reads that as data."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -9,8 +8,9 @@ from PIL import Image
 
 from ilod import InputError
 from ilod.commands.demo.scenes import draw_scenes
+from ilod.commands.run import publish
 from ilod.data import find_splits, load_dataset
-from ilod.experiment.results import publish
+from ilod.experiment.results import Results
 from ilod.report.images import save_image
 from ilod.report.page import write_report
 
@@ -47,7 +47,7 @@ def test_by_products_make_way_for_other_files(tmp_path):
     for name in names:
         (tmp_path / name).write_text('{"mine": 1}')
     for _ in range(2):
-        saved = publish(tmp_path, json.loads((STORED / "results.json").read_text()))
+        saved = publish(tmp_path, Results.load(STORED / "results.json"))
         drawing = save_image(Image.new("RGB", (8, 8)), tmp_path / "a.jpg")
         found = [Path(path).name for path in (saved["file"], saved["report"], drawing)]
         assert found == ["results-2.json", "report-2.html", "a-2.jpg"]
