@@ -1,4 +1,4 @@
-"""What earlier releases stored must open in this one. Never regenerate stored/version1."""
+"""What earlier releases stored must open in this one. Never regenerate a folder in stored/."""
 
 import json
 from pathlib import Path
@@ -8,33 +8,43 @@ import pytest
 
 import ilod
 from ilod.checkpoint.model_folder import ModelFolder
+from ilod.data.seen import seen_by
 from ilod.methods.prototypes import Prototypes
 
-VERSION_1 = Path(__file__).parent / "stored/version1"
+STORED = Path(__file__).parent / "stored"
+CLASSES = {
+    "version1": ["circle", "cross", "square"],
+    "version2": ["circle", "cross", "square", "star"],
+}
 
 
-def test_a_version_1_folder_detects_as_it_did():
+@pytest.mark.parametrize("version", CLASSES)
+def test_a_stored_folder_detects_as_it_did(version):
     detector = ilod.Detector.open(
-        VERSION_1, settings=["ILOD.PRECISION", "fp32", "MODEL.DEVICE", "cpu"]
+        STORED / version, settings=["ILOD.PRECISION", "fp32", "MODEL.DEVICE", "cpu"]
     )
     [detections] = detector([(np.arange(64 * 96 * 3) % 251).astype(np.uint8).reshape(64, 96, 3)])
-    expected = json.loads((VERSION_1.parent / "version1_detection.json").read_text())
-    assert detector.class_names == ["circle", "cross", "square"]
+    expected = json.loads((STORED / f"{version}_detection.json").read_text())
+    assert detector.class_names == CLASSES[version]
     assert [
         *detections.pred_boxes.tensor[0].tolist(),
         detections.scores[0].item(),
     ] == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_version_1_folder_learns_and_reports(ilod_command, scenes, tmp_path):
-    ilod_command(
-        "add", VERSION_1, scenes, "--classes", "star", "--iters", 1, "--out", tmp_path / "new"
-    )
+@pytest.mark.parametrize(("version", "added"), [("version1", "star"), ("version2", "triangle")])
+def test_a_stored_folder_learns_and_reports(ilod_command, scenes, tmp_path, version, added):
+    old, count = STORED / version, len(CLASSES[version])
+    ilod_command("add", old, scenes, "--classes", added, "--iters", 8, "--out", tmp_path / "new")
     new = ModelFolder(tmp_path / "new")
-    assert new.steps[:-1] == ModelFolder(VERSION_1).steps
-    assert Prototypes.of(str(new.weights)).classes.unique().tolist() == [0, 1, 2, 3]
-    ilod_command("report", VERSION_1, "--out", tmp_path / "old.csv")
+    assert new.steps[:-1] == ModelFolder(old).steps
+    assert Prototypes.of(str(new.weights)).classes.unique().tolist() == [*range(count + 1)]
+    ilod_command("report", old, "--out", tmp_path / "old.csv")
     assert "square" in (tmp_path / "old.csv").read_text()
+
+
+def test_a_version_2_folder_remembers_its_images():
+    assert len(seen_by(str(ModelFolder(STORED / "version2").weights)).hashes) > 20
 
 
 def test_a_newer_format_is_refused(tmp_path):

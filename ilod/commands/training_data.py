@@ -108,9 +108,7 @@ class TrainingData:
         split = self.trial or self
         say(f"{len(split.train)} images to train on, {len(split.val)} to validate on.")
         if not self.val:
-            say(
-                f"That is too few to measure AP, so the final model trains on all {len(self.train)}."
-            )
+            say(f"That is too few for an AP, so the final model trains on all {len(self.train)}.")
 
 
 def prepare_training_data(
