@@ -94,7 +94,7 @@ class _Selection:
         def rank(group: str) -> tuple[bool, bytes, str]:
             # Only the base name counts, so moving the dataset keeps the split.
             name = os.fsencode(f"{seed}:{os.path.basename(group)}")
-            return sizes[group] > max(2 * self.total, 1), hashlib.sha256(name).digest(), group
+            return sizes[group] >= max(2 * self.total, 2), hashlib.sha256(name).digest(), group
 
         self.classes = {key: classes[key] or {_BACKGROUND} for key in sorted(classes, key=rank)}
         self.groups: dict[int, list[str]] = defaultdict(list)

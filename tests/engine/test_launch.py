@@ -123,7 +123,7 @@ def test_add_under_torchrun(tmp_path, scenes, stock_model, port):
     add = "-m", "ilod", "add", *stock_model, scenes, "--out", "added", "--iters", 2
     printed = finish(start(tmp_path, *torchrun, "--master-port", port, *add))
     assert printed.count("The model is in") == 1
-    assert json.loads((tmp_path / "added/results.json").read_text())["retention"]["images"] == 6
+    assert json.loads((tmp_path / "added/results.json").read_text())["retention"]["pictures"] == 6
 
 
 def wait_for_a_folder(rank, folder):
