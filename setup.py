@@ -32,6 +32,7 @@ setup(
         "pyyaml>=6,<7",
         "rich>=13,<16",
         "safetensors>=0.4,<1",
+        "timm>=1.0.15,<2",
         "scipy>=1.11,<2",
     ],
     extras_require={

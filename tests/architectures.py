@@ -63,6 +63,8 @@ ARCHITECTURES = {
         },
     ),
     "own backbone": ("c4", FLAT | {"MODEL.BACKBONE.NAME": "Patches"}),
+    "frozen vit": ("vit", {}),
+    "frozen vit mask": ("vit", MASK),
     "fast r-cnn": (
         "c4",
         {"MODEL.PROPOSAL_GENERATOR.NAME": "PrecomputedProposals", "MODEL.LOAD_PROPOSALS": True},

@@ -9,6 +9,11 @@ REFERENCE = Path(__file__).parent / "reference"
 
 
 @pytest.fixture(autouse=True)
+def own_feature_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(autouse=True)
 def no_hidden_fallback(request):
     """A broken fast kernel would pass every test, since its plain form takes over."""
     handler, logged = logging.Handler(), []

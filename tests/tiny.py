@@ -49,6 +49,10 @@ SETTINGS = {
 DETECTORS = {
     "c4": ("r50_c4", {"MODEL.ANCHOR_GENERATOR.SIZES": [[16, 32, 64]]}),
     "fpn": ("r50_fpn", {"MODEL.ANCHOR_GENERATOR.SIZES": [[12], [24], [48], [96], [192]]}),
+    "vit": (
+        "frozen",
+        {"MODEL.VIT.NAME": "test_vit", "MODEL.VIT.BLOCKS": [0, 2], "MODEL.VIT.NECK_CHANNELS": 16},
+    ),
     "fpn18": ("r18_fpn", {"MODEL.RESNETS.RES2_OUT_CHANNELS": 64}),
 }
 

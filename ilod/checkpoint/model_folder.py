@@ -1,7 +1,7 @@
 """The folder that a training leaves: a stock Detectron2 model, its classes and its history.
 
-`model_final.pth` and `config.yaml` need nothing but Detectron2. `ilod.json` is written last, so a
-folder that has it is complete.
+`model_final.pth` and `config.yaml` need nothing but Detectron2 and the code of the model's own
+parts. `ilod.json` is written last, so a folder that has it is complete.
 """
 
 import json

@@ -166,8 +166,8 @@ def _paper(parser: ArgumentParser) -> None:
 
 def _train(parser: ArgumentParser) -> None:
     _training(parser)
-    text = "the detector (default: base on a GPU, small on a CPU)"
-    parser.add_argument("--preset", choices=["small", "base"], help=text)
+    text = "the detector (default: base on a GPU, small on a CPU); frozen is built on DINOv2"
+    parser.add_argument("--preset", choices=["frozen", "small", "base"], help=text)
 
 
 def _add(parser: ArgumentParser) -> None:

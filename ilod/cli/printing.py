@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..commands.paper.published import ANCHORS, UNLABELLED
+from ..config.yaml_files import read_yaml
 from ..experiment.results import Retention, Scores
 from ..report import tables
 from ..report.terminal import print_results, print_table
@@ -191,18 +192,21 @@ def print_outcome(results: dict[str, Any]) -> None:
     folder = Path(results["file"]).parent
     report = f"; see {results['report']}" if "report" in results else ""
     print(f"\nThe model is in {folder}{report}")
-    print(f"To use it with Detectron2 alone:\n\n{textwrap.indent(_usage(folder, results), '    ')}")
+    needs_ilod = "VIT" in read_yaml(folder / "config.yaml")["MODEL"]  # The backbone is ilod's own.
+    print(f"To use it with Detectron2{'' if needs_ilod else ' alone'}:\n")
+    print(textwrap.indent(_usage(folder, results, needs_ilod), "    "))
 
 
-def _usage(folder: Path, results: dict[str, Any]) -> str:
+def _usage(folder: Path, results: dict[str, Any], needs_ilod: bool) -> str:
+    imports, keys = ("import ilod\n", "ilod.add_ilod_config(cfg)\n") if needs_ilod else ("", "")
     return f"""\
-from detectron2.config import get_cfg
+{imports}from detectron2.config import get_cfg
 from detectron2.data import MetadataCatalog
 from detectron2.engine import DefaultPredictor
 
 folder = {str(folder)!r}
 cfg = get_cfg()
-cfg.merge_from_file(f"{{folder}}/config.yaml")
+{keys}cfg.merge_from_file(f"{{folder}}/config.yaml")
 cfg.MODEL.WEIGHTS = f"{{folder}}/model_final.pth"
 cfg.MODEL.DEVICE = {results["device"]!r}
 predictor = DefaultPredictor(cfg)

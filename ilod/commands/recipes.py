@@ -15,7 +15,7 @@ from ..utils.devices import chosen_device
 
 __all__ = ["PRESETS", "for_adding", "for_training"]
 
-PRESETS = {"small": "recipes/small.yaml", "base": "recipes/base.yaml"}
+PRESETS = {name: f"recipes/{name}.yaml" for name in ("frozen", "small", "base")}
 _SMALL_SIDE = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
 
 
@@ -39,7 +39,8 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     """
     model = _with_settings(model.clone(), settings)
     use_small = _is_small(model) or chosen_device(settings) == "cpu"
-    recipe = for_increment(load_config(SHIPPED / PRESETS["small" if use_small else "base"]))
+    preset = "frozen" if _is_frozen(model) else "small" if use_small else "base"
+    recipe = for_increment(load_config(SHIPPED / PRESETS[preset]))
     short, rpn, heads = model.INPUT.MIN_SIZE_TEST, model.MODEL.RPN, model.MODEL.ROI_HEADS
     values = {section: recipe[section] for section in ("SOLVER", "DATALOADER", "ILOD")}
     values |= {
@@ -48,7 +49,7 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
         "MODEL.RPN.PRE_NMS_TOPK_TRAIN": min(rpn.PRE_NMS_TOPK_TRAIN, 6000),
         "MODEL.RPN.POST_NMS_TOPK_TRAIN": min(rpn.POST_NMS_TOPK_TRAIN, 1000),
         "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": min(heads.BATCH_SIZE_PER_IMAGE, 192),
-        "INPUT.MIN_SIZE_TRAIN": (round(0.75 * short), short),
+        "INPUT.MIN_SIZE_TRAIN": (short if _is_frozen(model) else round(0.75 * short), short),
         "INPUT.MIN_SIZE_TRAIN_SAMPLING": "range",
         "INPUT.MAX_SIZE_TRAIN": model.INPUT.MAX_SIZE_TEST,
         "INPUT.CROP.ENABLED": False,
@@ -61,6 +62,11 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     return _with_settings(_fit_to_machine(changed(model, values), cpu_iterations=200), settings)
 
 
+def _is_frozen(cfg: CfgNode) -> bool:
+    """Whether the model is so light that it needs no fitting, and has features cached by size."""
+    return cfg.MODEL.BACKBONE.NAME == "FrozenViT"
+
+
 def _is_small(cfg: CfgNode) -> bool:
     return 0 < cfg.INPUT.MIN_SIZE_TEST <= _SMALL_SIDE
 
@@ -68,7 +74,7 @@ def _is_small(cfg: CfgNode) -> bool:
 def _fit_to_machine(cfg: CfgNode, cpu_iterations: int) -> CfgNode:
     """For large images, choose a batch that fits the GPU, or a schedule that a CPU can finish."""
     values: dict[str, Any] = {"DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}
-    if not _is_small(cfg):
+    if not _is_small(cfg) and not _is_frozen(cfg):
         if cfg.MODEL.DEVICE == "cpu":
             values |= {
                 "SOLVER.IMS_PER_BATCH": 2,

@@ -39,7 +39,7 @@ def train(
         data: a VOC, COCO or YOLO dataset.
         out: the model folder to create. It must not hold another model.
         classes: the classes to learn, in this order; by default all that have a box.
-        preset: the detector and its recipe: "small", the default on a CPU, or "base".
+        preset: the detector and its recipe: "frozen", "small" or "base".
         val: a dataset to validate on, in place of the data's own split or a held-out share.
         iters: the number of iterations; by default it follows the amount of data.
         seed: the random seed for the training and the held-out share.

@@ -56,6 +56,7 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     completion.SAME_OBJECT_IOU = 0.6  # One that overlaps a ground-truth box by more is dropped.
     completion.LABELLED_IOU = 0.3  # From this IoU, a region takes its ground-truth label.
     completion.NEW_CLASS_PRIOR = 0.01  # How likely a new class starts out, beside background.
+    completion.DISTILL_FEATURES = True  # Whether Faster ILOD's feature term stays.
     completion.REHEARSED = 16  # The prototypes that are drawn for each image of a batch.
 
     # Pairs of a number of new classes and the factor on ROI_WEIGHT up to that number. The last
@@ -63,7 +64,7 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     ilod.MMA = CfgNode({"ROI_WEIGHTS": [[2, 1.0], [5, 0.5], [10, 0.1]]})
 
     solver = ilod.SOLVER = CfgNode()
-    solver.OPTIMIZER = "sgd"  # Or "adamw".
+    solver.OPTIMIZER = "sgd"  # Or "adamw", or "muon".
     # If above 0, train for this many passes over the data, but for MIN_ITER iterations at least
     # and SOLVER.MAX_ITER at most.
     solver.EPOCHS = 0.0
@@ -82,5 +83,10 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     ilod.CUDA_GRAPHS = True  # Replay the step on a GPU. Needs FAST_KERNELS and Triton.
     ilod.CACHE_GB = 4.0  # For decoded images; on a GPU, a quarter of its memory at most.
     ilod.TEST_BATCH = 8  # Images detected at once. A CPU takes fewer if they are large.
+
+    # Where a CPU keeps the features of a frozen vision transformer.
+    cache = ilod.FEATURE_CACHE = CfgNode()
+    cache.DIR = ""  # By default, ilod/features in the user's cache folder.
+    cache.GB = 20.0  # Past this, features are computed as they are needed. 0 keeps none.
 
     add_component_config(cfg)

@@ -139,10 +139,10 @@ def merge(cfg: CfgNode, values: dict[str, Any], source: str) -> None:
 
 def _parse_value(value: Any, default: Any) -> Any:
     """Parse the text of a value. For a list, `a,b`, `[a, b]` and `("a", "b")` are alike."""
-    if not isinstance(value, str) or isinstance(default, str):
+    if isinstance(default, str) or value is None:
         return value
     try:
-        value = ast.literal_eval(value)
+        value = ast.literal_eval(value) if isinstance(value, str) else value
     except (ValueError, SyntaxError):
         if isinstance(default, list | tuple):
             return [item.strip() for item in value.strip("[]()").split(",") if item.strip()]

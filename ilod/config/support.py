@@ -21,7 +21,7 @@ _CHOICES = {
     "MODEL.ROI_MASK_HEAD.POOLER_TYPE": ("ROIAlignV2", "ROIAlign"),
     "MODEL.ROI_KEYPOINT_HEAD.POOLER_TYPE": ("ROIAlignV2", "ROIAlign"),
     "ILOD.PRECISION": ("auto", "fp32", "bf16"),
-    "ILOD.SOLVER.OPTIMIZER": ("sgd", "adamw"),
+    "ILOD.SOLVER.OPTIMIZER": ("sgd", "adamw", "muon"),
 }
 
 

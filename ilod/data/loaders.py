@@ -127,6 +127,7 @@ class _Transform:
             boxes = Boxes(self.boxes(BoxMode.convert(given, record["proposal_bbox_mode"], _XYXY)))
             best = boxes[boxes.nonempty()][:topk]
             item["proposals"] = Instances(self.shape, proposal_boxes=best)
+        item["mirrored"] = self.axis == 0
         return item | {"image": self.flip(resize(image, self.shape))}
 
 

@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 
 from ..config.keys import changed
 from ..data.catalog import get_records
+from .muon import Muon
 
 __all__ = ["build_lr_scheduler", "build_optimizer", "for_increment", "scheduled"]
 
 # AdamW's steps do not depend on the size of a weight, and ImageNet ResNets differ tenfold in that:
 # 0.25 RMS for timm's a1, 0.02 for torchvision's.
 _LARGE_WEIGHTS = 0.24
+_OUTPUT_LAYER = re.compile(r"predictor|objectness_logits|anchor_deltas|score_lowres")
 _RESNET = re.compile(r".*\.res\d\..*(conv\d|shortcut)\.weight")
 
 
@@ -35,6 +37,10 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
     options = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
+    if cfg.ILOD.SOLVER.OPTIMIZER == "muon":
+        outputs = {x for name, x in model.named_parameters() if _OUTPUT_LAYER.search(name)}
+        kind = maybe_add_gradient_clipping(cfg, Muon)
+        return kind(groups, outputs=outputs, betas=(0.9, 0.99), **options)
     if cfg.ILOD.SOLVER.OPTIMIZER == "adamw":
         on_gpu = next(model.parameters()).is_cuda
         return maybe_add_gradient_clipping(cfg, torch.optim.AdamW)(

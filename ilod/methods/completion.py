@@ -41,6 +41,7 @@ class Completion(FasterILOD):
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
         self.completion, self.roi_weight = cfg.ILOD.COMPLETION, 0.0
+        self.feature_weight *= self.completion.DISTILL_FEATURES
         self.register_buffer("means", None, persistent=False)
         self.register_buffer("spreads", None, persistent=False)
 

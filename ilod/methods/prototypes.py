@@ -18,7 +18,6 @@ from torch import Tensor
 from ..checkpoint.model_folder import ModelFolder
 from ..checkpoint.weights import read_tensors, write_tensors
 from ..errors import InputError
-from ..modeling.batch import BatchSpec, collate
 
 __all__ = ["Prototypes", "collect_prototypes"]
 
@@ -76,16 +75,14 @@ def collect_prototypes(
     pooled: dict[int, dict[Hashable, Tensor]] = defaultdict(dict)
     with inference_context(model):
         network = model.runtime().student
-        head, strides = network.box_heads[0], network.backbone.trunk_strides
-        divisibility = model.backbone.size_divisibility
-        spec = BatchSpec(model.roi_heads.num_classes, 0, divisibility, trunk_strides=strides)
+        head = network.box_heads[0]
         for inputs in batches:
-            if len(done | old) == spec.num_classes:
+            if len(done | old) == model.roi_heads.num_classes:
                 break
             inputs = [x for x in inputs if set(x["instances"].gt_classes.tolist()) - done]
             if not inputs:
                 continue
-            batch = collate(inputs, model.device, spec)
+            batch = model.collate(inputs, training=True)
             features = network.backbone.run_rest(network.trunk_features(batch))
             regions = head.pooler([features[name] for name in head.in_features], batch.boxes)
             regions = F.adaptive_avg_pool2d(regions.float(), min(regions.shape[-1], _SIDE))

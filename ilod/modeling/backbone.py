@@ -7,6 +7,7 @@ the stages that MODEL.BACKBONE.FREEZE_AT freezes. Any other backbone can declare
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,8 @@ class SplitBackbone(Backbone):
     Attributes:
         trunk: a Detectron2 `Backbone`, which maps normalised images to named feature maps. It must
             give the same features every time, so it has no trainable weights and no dropout.
+            If it sets `per_image = True`, it sees each image without the padding of a batch, and
+            its features are cached on a CPU.
     """
 
     trunk: Backbone
@@ -53,6 +56,8 @@ class BatchedBackbone:
         depth: how many stages the trunk has. By default they are the leading ones that are frozen.
 
     Attributes:
+        trunk: the modules of the trunk.
+        per_image: whether the trunk must see each image by itself.
         trunk_strides: the stride of each feature map that the trunk hands to the rest.
     """
 
@@ -75,17 +80,20 @@ class BatchedBackbone:
                 strides.append({x: body._out_feature_strides[x] for x in (*kept, name)})
         elif isinstance(body, SplitBackbone) and not mode.hooked:
             parts, rest = [body.trunk], Plain(body, mode, body.forward_from_trunk)
-            self._stages = [partial(_from_pixels, Plain(body.trunk, mode)), rest]
+            trunk: Any = body.trunk
+            own = trunk.fast_form(mode) if hasattr(trunk, "fast_form") else Plain(trunk, mode)
+            self._stages = [partial(_from_pixels, own), rest]
             strides.append({name: x.stride for name, x in body.trunk.output_shape().items()})
         else:
             self._stages = [partial(_from_pixels, Plain(body, mode))]
         self.depth = [*map(_is_frozen, parts), False].index(False) if depth is None else depth
-        self._trunk = parts[: self.depth]
+        self.trunk = nn.Sequential(*parts[: self.depth])
+        self.per_image = any(getattr(part, "per_image", False) for part in self.trunk)
         self.trunk_strides = strides[min(self.depth, len(parts))]
 
     def has_trunk_of(self, other: "BatchedBackbone") -> bool:
         """Whether the two trunks have the same layers and weights. This waits for the device."""
-        mine, theirs = (nn.Sequential(*x._trunk) for x in (self, other))
+        mine, theirs = self.trunk, other.trunk
         weights = zip(mine.state_dict().values(), theirs.state_dict().values(), strict=False)
         return repr(mine) == repr(theirs) and all(torch.equal(a, b) for a, b in weights)
 
@@ -109,7 +117,7 @@ def _run_stage(layer: Layer, source: str, name: str, kept: list[str], maps: Feat
     return {x: maps[x] for x in kept} | {name: layer(maps[source])}
 
 
-def _from_pixels(module: Plain, features: Features) -> Features:
+def _from_pixels(module: Callable, features: Features) -> Features:
     return module(features[_PIXELS])
 
 

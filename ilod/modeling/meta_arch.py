@@ -23,6 +23,7 @@ from ..checkpoint.weights import (
 from ..config.keys import changed
 from ..config.support import require_supported
 from ..data.catalog import registered_classes
+from ..data.feature_cache import FeatureCache
 from ..errors import InputError
 from ..utils.devices import on_device, require_device
 from ..utils.gpu_memory import within_memory
@@ -33,6 +34,7 @@ from .layers import takes_any_layout
 from .method import Method, get_method
 from .runtime import Runtime
 from .sampling import Samples
+from .vit import FrozenViT
 
 __all__ = ["IncrementalRCNN", "build_incremental", "training_classes"]
 
@@ -53,6 +55,7 @@ class IncrementalRCNN(GeneralizedRCNN):
         teacher: the old detector, if the method needs one.
         canvases: the shapes that a GPU pads to, for training (True) and for testing (False).
         precision, fast_kernels, cuda_graphs: the ILOD keys of those names.
+        feature_cache: keeps the features of a frozen vision transformer.
         initialize: a function that loads the weights to start from into the new model.
         kwargs: the arguments of `GeneralizedRCNN`.
 
@@ -73,12 +76,14 @@ class IncrementalRCNN(GeneralizedRCNN):
         precision: str = "auto",
         fast_kernels: bool = True,
         cuda_graphs: bool = True,
+        feature_cache: FeatureCache | None = None,
         initialize: Callable[["IncrementalRCNN"], None] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.canvases, self.precision = canvases, precision
         self.fast_kernels, self.cuda_graphs = fast_kernels, cuda_graphs
+        self.feature_cache = feature_cache
         self._runtimes: dict[bool, Runtime] = {}
         self.num_old_classes, self.detection_batch = 0, sys.maxsize
         object.__setattr__(self, "teacher", teacher and teacher.eval().requires_grad_(False))
@@ -98,6 +103,7 @@ class IncrementalRCNN(GeneralizedRCNN):
         require_supported(cfg)
         require_device(cfg.MODEL.DEVICE)
         name, method = cfg.MODEL.WEIGHTS, get_method(cfg.ILOD.METHOD)
+        name = f"timm/{cfg.MODEL.VIT.NAME}" if name == "timm/auto" else name
         state = read_checkpoint(name)["model"] if name else {}
         known, names = count_classes(state), training_classes(cfg)
         total = len(names) if names else cfg.MODEL.ROI_HEADS.NUM_CLASSES
@@ -121,6 +127,8 @@ class IncrementalRCNN(GeneralizedRCNN):
             if known is not None:
                 load_strictly(model, grow_head(state, model.state_dict()), name)
                 model.num_old_classes = known
+            elif name and isinstance(model.backbone, FrozenViT):
+                model.backbone.trunk.load_pretrained(state, name)
             elif name:
                 load_backbone(model, state, name, cfg)
 
@@ -131,6 +139,7 @@ class IncrementalRCNN(GeneralizedRCNN):
             "precision": cfg.ILOD.PRECISION,
             "fast_kernels": cfg.ILOD.FAST_KERNELS,
             "cuda_graphs": cfg.ILOD.CUDA_GRAPHS,
+            "feature_cache": FeatureCache.from_config(cfg),
             "initialize": initialize,
         }
 
@@ -154,16 +163,21 @@ class IncrementalRCNN(GeneralizedRCNN):
         """Whether batches are padded to a few fixed shapes, as CUDA graphs and cuDNN prefer."""
         return self.device.type == "cuda"
 
-    def collate(self, inputs: list[dict]) -> Batch:
-        """Pad some input dicts into the batch that the model needs in its present mode."""
-        heads, training = self.roi_heads, self.training
+    def collate(self, inputs: list[dict], training: bool | None = None) -> Batch:
+        """Pad input dicts into a batch for training or for detection, by default by the mode."""
+        training = self.training if training is None else training
+        return self._collate(self.runtime(), inputs, training)
+
+    def _collate(self, runtime: Runtime, inputs: list[dict], training: bool) -> Batch:
+        heads = self.roi_heads
         if training and not all("instances" in item for item in inputs):
             raise InputError('In training, the dict of every image needs "instances".')
         if not training:
             labels = "instances", "crowd_boxes", "box_masks", "complete_classes"
             inputs = [{key: x for key, x in item.items() if key not in labels} for item in inputs]
         has_keypoints = training and getattr(heads, "keypoint_on", False)
-        has_features = "trunk_features" in inputs[0]
+        if runtime.add_trunk_features is not None:
+            inputs = list(map(runtime.add_trunk_features, inputs))
         spec = BatchSpec(
             heads.num_classes,
             self.num_old_classes,
@@ -172,7 +186,7 @@ class IncrementalRCNN(GeneralizedRCNN):
             masks=training and heads.mask_on,
             keypoints=heads.keypoint_head.num_keypoints if has_keypoints else 0,
             proposals=self.proposal_generator is None,
-            trunk_strides=self.runtime().student.backbone.trunk_strides if has_features else {},
+            trunk_strides=runtime.student.backbone.trunk_strides,
         )
         return collate(inputs, self.device, spec)
 
@@ -200,18 +214,22 @@ class IncrementalRCNN(GeneralizedRCNN):
         results: list = []
 
         def detect_next() -> list:
-            part, runtime = slice(len(results), len(results) + self.detection_batch), self.runtime()
+            part = slice(len(results), len(results) + self.detection_batch)
             inputs = batched_inputs[part]
             if runtime.hooked:
                 found = detect_with_hooks(self, inputs)
             else:
-                found = self._detect(runtime, batch.select(part), inputs)
+                is_whole = len(inputs) == len(batched_inputs)
+                found = self._detect(runtime, batch if is_whole else batch.select(part), inputs)
             return (
                 self._rescale(*found, inputs) if do_postprocess else [x.to("cpu") for x in found[0]]
             )
 
         with on_device(self.device):
-            batch = within_memory(lambda: self.collate(batched_inputs), self.device)
+            runtime = within_memory(self.runtime, self.device)
+            batch = within_memory(
+                lambda: self._collate(runtime, batched_inputs, False), self.device
+            )
             while (left := len(batched_inputs) - len(results)) > 0:
                 results += within_memory(detect_next, self.device, lambda: self._halve(left))
         return results
@@ -267,7 +285,9 @@ class IncrementalRCNN(GeneralizedRCNN):
             kernels = select_kernels(self.device, dtype, self.fast_kernels)
             teacher = self.teacher if self.training else None
             with on_device(self.device):
-                self._runtimes[self.training] = Runtime(self, teacher, kernels, self.cuda_graphs)
+                self._runtimes[self.training] = Runtime(
+                    self, teacher, kernels, self.cuda_graphs, self.feature_cache
+                )
         return self._runtimes[self.training]
 
     def train(self, mode: bool = True) -> "IncrementalRCNN":

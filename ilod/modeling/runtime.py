@@ -6,6 +6,7 @@ import torch
 from detectron2.modeling import GeneralizedRCNN
 from torch import nn
 
+from ..data.feature_cache import FeatureCache
 from .backbone import Features
 from .batch import Batch
 from .changes import ChangeDetector, has_hooks
@@ -13,6 +14,7 @@ from .graphs import Replayer
 from .kernels import Kernels
 from .layers import Mode, undeclared_module
 from .network import ModelOutputs, Network, PaddedDetections, Regions
+from .trunk_features import TrunkFeatures
 
 __all__ = ["Runtime", "synchronizes_processes"]
 
@@ -25,10 +27,12 @@ class Runtime:
         teacher: its frozen teacher, if it has one and is training.
         kernels: how to compute.
         cuda_graphs: whether CUDA graphs are allowed.
+        cache: keeps the features of a trunk that sees each image by itself.
 
     Attributes:
         student, teacher: their `Network`s.
         shares_trunk: whether one pass through the student's trunk serves the teacher too.
+        add_trunk_features: runs such a trunk on an input dict, or is None.
         replayer: runs functions as CUDA graphs where that pays, or is None.
         obstacle: why there is no `replayer`.
     """
@@ -39,6 +43,7 @@ class Runtime:
         teacher: GeneralizedRCNN | None,
         kernels: Kernels,
         cuda_graphs: bool,
+        cache: FeatureCache | None = None,
     ) -> None:
         parts = [part for model in (student, teacher) if model for part in _parts(model)]
         modules = [module for part in parts for module in part.modules()]
@@ -49,6 +54,9 @@ class Runtime:
             mode = Mode(kernels, False, self.hooked)
             self.teacher = Network(teacher, mode, self.student.backbone.depth)
             self.shares_trunk = self.teacher.has_trunk_of(self.student)
+        self.add_trunk_features = None
+        if self.student.backbone.per_image and (teacher is None or self.shares_trunk):
+            self.add_trunk_features = TrunkFeatures(self.student, cache)
 
         self.obstacle = None
         if student.device.type != "cuda":

@@ -118,7 +118,7 @@ class Stateful(Method):
         return step.detection_losses() | {"loss_gain": self.gain.square()}
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
 def test_a_resumed_run_ends_as_an_uninterrupted_one(cfg, tmp_path, optimizer):
     cfg = changed(cfg, {"ILOD.METHOD": "stateful", "ILOD.SOLVER.OPTIMIZER": optimizer})
     whole = train(changed(cfg, {"OUTPUT_DIR": str(tmp_path / "whole")})).model

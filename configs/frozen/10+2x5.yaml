@@ -1,0 +1,4 @@
+_BASE_: ../recipes/frozen.yaml
+ILOD:
+  PROTOCOL:
+    INCREMENTS: [10, 2, 2, 2, 2, 2]

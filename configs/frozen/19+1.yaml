@@ -1,0 +1,4 @@
+_BASE_: ../recipes/frozen.yaml
+ILOD:
+  PROTOCOL:
+    INCREMENTS: [19, 1]

@@ -1,0 +1,4 @@
+_BASE_: ../recipes/frozen_coco.yaml
+ILOD:
+  PROTOCOL:
+    INCREMENTS: [40, 40]

@@ -1,0 +1,22 @@
+# The detector on a frozen DINOv2.
+_BASE_: ../detectors/frozen.yaml
+SOLVER:
+  IMS_PER_BATCH: 4
+  BASE_LR: 0.002
+  MAX_ITER: 120000
+  WARMUP_ITERS: 50
+  WEIGHT_DECAY: 0.05
+  CHECKPOINT_PERIOD: 1000
+ILOD:
+  CACHE_GB: 3.0
+  COMPLETION:
+    DISTILL_FEATURES: False  # The trunk cannot forget, and the term keeps the neck from learning.
+  SOLVER:
+    OPTIMIZER: muon
+    CLIP_NORM: 10.0
+    DECAY_SHARE: 0.8
+    EPOCHS: 3.0
+    MIN_ITER: 200
+  INCREMENT:
+    BASE_LR: 0.0007
+    EPOCHS: 3.0
