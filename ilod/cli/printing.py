@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ..commands.paper.published import ANCHORS, UNLABELLED
-from ..config.yaml_files import read_yaml
 from ..experiment.results import Retention, Scores
 from ..report import tables
 from ..report.terminal import print_results, print_table
@@ -192,7 +193,8 @@ def print_outcome(results: dict[str, Any]) -> None:
     folder = Path(results["file"]).parent
     report = f"; see {results['report']}" if "report" in results else ""
     print(f"\nThe model is in {folder}{report}")
-    needs_ilod = "VIT" in read_yaml(folder / "config.yaml")["MODEL"]  # The backbone is ilod's own.
+    config = yaml.safe_load((folder / "config.yaml").read_bytes())
+    needs_ilod = "VIT" in config["MODEL"]  # The backbone is ilod's own.
     print(f"To use it with Detectron2{'' if needs_ilod else ' alone'}:\n")
     print(textwrap.indent(_usage(folder, results, needs_ilod), "    "))
 
