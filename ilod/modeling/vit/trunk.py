@@ -73,10 +73,15 @@ class ViTTrunk(Backbone):
         from timm.models.vision_transformer import checkpoint_filter_fn
 
         state = {key: x for key, x in state.items() if not key.startswith("head.")}
+        # The resampling's last bits follow the number of threads, and would split the cache.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
         try:
             self.vit.load_state_dict(checkpoint_filter_fn(state, self.vit))
         except (RuntimeError, ValueError) as error:
             raise InputError(f"{name} does not hold the weights of MODEL.VIT.NAME.") from error
+        finally:
+            torch.set_num_threads(threads)
 
     def train(self, mode: bool = True) -> "ViTTrunk":
         """Stay in evaluation mode, since the trunk is frozen."""

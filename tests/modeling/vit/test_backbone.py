@@ -78,6 +78,23 @@ def test_pretrained_weights_load_at_another_patch_size(tmp_path):
         build_model(tiny.config("vit", values | {"MODEL.VIT.NAME": "test_vit"}))
 
 
+def test_resampled_weights_do_not_depend_on_the_number_of_threads():
+    """They are part of the feature cache's key."""
+    state, weights, before = (
+        timm.create_model("tiny_dino").state_dict(),
+        [],
+        torch.get_num_threads(),
+    )
+    trunk = ViTTrunk("tiny_dino", [-1], *IMAGENET)
+    for threads in 1, 2:
+        torch.set_num_threads(threads)
+        trunk.load_pretrained(state, "tiny_dino")
+        assert torch.get_num_threads() == threads
+        weights.append(trunk.vit.patch_embed.proj.weight.clone())
+    torch.set_num_threads(before)
+    assert torch.equal(*weights)
+
+
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
