@@ -27,7 +27,8 @@ def step(workload: Workload, case: Case, method: str) -> Runner:
     cfg = workload.config(case, {"ILOD.METHOD": method})
     model = build_model(cfg)
     if method == "completion":  # As from a teacher whose folder has prototypes.
-        found = collect_prototypes(model, workload.batches(case, 4, 0, OLD), None)
+        batches = workload.batches(case, 32, 0, OLD)  # A prototype needs several objects.
+        found = collect_prototypes(model, batches, None)
         assert found is not None
         model.method.means, model.method.spreads = (x.to(model.device) for x in found[1:])
     return Update(model, build_optimizer(cfg, model))

@@ -22,7 +22,7 @@ from benchmarks.workload import ALL, Case, Workload, add_arguments
 from ilod import IncrementalTrainer
 from ilod.cli.guard import plain_errors
 from ilod.data.catalog import register
-from ilod.engine.progress import ProgressHook
+from ilod.engine.hooks import ProgressHook
 from ilod.report.terminal import print_table
 from ilod.utils.console import setup_logging
 
