@@ -15,6 +15,7 @@ from detectron2.utils import comm
 
 from . import registration  # noqa: F401
 from .checkpoint.model_files import find_model
+from .checkpoint.model_folder import thresholds_of
 from .config.honoured import for_measuring
 from .config.keys import changed
 from .config.loading import import_user_code, override
@@ -25,6 +26,8 @@ from .data.proposals.source import ProposalSource, edge_boxes
 from .data.readers.dataset import Record
 from .evaluation.coco import build_evaluator
 from .evaluation.detections import Detections
+from .evaluation.matching import Matching
+from .evaluation.precision_recall import with_precision_recall
 from .evaluation.results import as_scores, conditions
 from .modeling.meta_arch import IncrementalRCNN, build_incremental
 from .utils.console import track
@@ -68,6 +71,11 @@ class Detector:
         cfg = changed(files.cfg, {"MODEL.DEVICE": default_device()})
         override(cfg, settings, command)
         return cls(cfg, files.class_names)
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """Return the best-F1 thresholds in the model's folder, by class name. It may lack some."""
+        return thresholds_of(self.cfg.MODEL.WEIGHTS, self.class_names)
 
     @cached_property
     def model(self) -> IncrementalRCNN:
@@ -155,4 +163,7 @@ class Detector:
         if not comm.is_main_process():  # Only the main process has the results.
             return comm.all_gather(None)[0]
         scores = conditions(dataset) | as_scores(results) | {"evidence": evaluator.evidence}
+        matching = Matching.of(evaluator.detections, evaluator.ground_truth)
+        scores["thresholds"] = "stored" if (thresholds := self.thresholds) else "default"
+        scores = with_precision_recall(scores, matching, thresholds)
         return comm.all_gather((scores, evaluator.detections))[0]

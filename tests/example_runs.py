@@ -3,6 +3,7 @@
 import json
 from html.parser import HTMLParser
 
+from ilod.experiment.results import Results, Retention, StepScores, add_forgetting
 from ilod.report.page import write_report
 from ilod.report.series import group_runs, read_runs
 
@@ -50,3 +51,28 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.texts += [" ".join(data.split())] if data.strip() else []
+
+
+def step_scores(step, ap, objects=30, images_hash="same", **fields):
+    """One step of a `train` or `add`, given its AP50 by class."""
+    counts = objects if isinstance(objects, dict) else dict.fromkeys(ap, objects)
+    supports = {
+        name: {"objects": n * (ap[name] is not None), "images": n, "intervals": {"AP50": [0, 99]}}
+        for name, n in counts.items()
+    }
+    content = {"step": step, "new_classes": [], "dataset": "validation", "images_hash": images_hash}
+    content["evidence"] = {"all": next(iter(supports.values())), "per_class": supports}
+    per_class = {name: {"AP50": value} for name, value in ap.items()}
+    return StepScores(AP50=50.0, per_class=per_class, **content | fields)
+
+
+def added(before, after, kept=None, **fields):
+    """The results of an `add`. `kept` has each earlier class's retention and detections."""
+    steps = [step_scores(0, before), step_scores(1, after, **fields)]
+    add_forgetting(steps)
+    new = [name for name in after if name not in before]
+    results = Results(method="m", seed=0, class_names=list(after), new_classes=new, steps=steps)
+    shares = {name: {"retention": x, "detections": n} for name, (x, n) in (kept or {}).items()}
+    if shares:
+        results.retention = Retention(pictures=9, per_class=shares, **next(iter(shares.values())))
+    return results

@@ -4,10 +4,9 @@
 parts. `ilod.json` is written last, so a folder that has it is complete.
 """
 
-import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,11 @@ from ..config.keys import changed, differences, flatten, lookup
 from ..config.yaml_files import read_yaml
 from ..errors import InputError
 from ..utils.class_names import class_key
-from ..utils.files import write_json, write_text
+from ..utils.files import write_text
 from ..utils.paths import portable
-from ..utils.text import read_bytes
-from .version import FORMAT_VERSION
+from .manifest import MANIFEST, Manifest
 
-__all__ = ["ModelFolder", "history", "require_compatible"]
+__all__ = ["ModelFolder", "history", "num_base_classes", "require_compatible", "thresholds_of"]
 
 # With other values for these keys, weights would load without an error but detect wrongly.
 _MUST_MATCH = (
@@ -48,7 +46,7 @@ class ModelFolder:
         path: the folder.
         weights: the stock Detectron2 checkpoint.
         config: the stock Detectron2 config.
-        manifest: the class names and the history of steps.
+        manifest: the class names, the history of steps and the thresholds.
         prototypes: optional. Without them the model is as good, but forgets more in its next step.
         split: the images that `ilod train` or `ilod add` trained and validated on.
         seen: the hashes of the images that any of the model's steps was trained on.
@@ -60,7 +58,7 @@ class ModelFolder:
     def __post_init__(self) -> None:
         self.weights = self.path / "model_final.pth"
         self.config = self.path / "config.yaml"
-        self.manifest = self.path / "ilod.json"
+        self.manifest = self.path / MANIFEST
         self.prototypes = self.path / "prototypes.safetensors"
         self.split = self.path / "split.json"
         self.seen = self.path / "seen.json"
@@ -80,7 +78,7 @@ class ModelFolder:
     @property
     def format_version(self) -> int:
         """The `FORMAT_VERSION` of the ilod that wrote the folder."""
-        return self._read()["format_version"]
+        return self.read().format_version
 
     @property
     def finished(self) -> bool:
@@ -90,23 +88,30 @@ class ModelFolder:
     @property
     def class_names(self) -> list[str]:
         """The model's classes, in index order."""
-        return self._read()["class_names"]
+        return self.read().class_names
 
     @property
     def steps(self) -> list[dict[str, Any]]:
         """The model's history: the "method", "new_classes" and settings of each step."""
-        return self._read()["steps"]
+        return self.read().steps
 
-    def _read(self) -> dict[str, Any]:
-        try:
-            content = json.loads(read_bytes(self.manifest))
-            if content["format_version"] > FORMAT_VERSION:
-                raise ValueError("a newer ilod wrote it; upgrade ilod")
-            return content | {key: list(content[key]) for key in ("class_names", "steps")}
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InputError(f"{self.manifest} cannot be read: {error}") from error
+    def read(self) -> Manifest:
+        """Read the manifest."""
+        return Manifest.load(self.manifest)
 
-    def describe(self, cfg: CfgNode, class_names: Sequence[str], steps: list[dict]) -> None:
+    def save_thresholds(self, thresholds: Mapping[str, float]) -> None:
+        """Replace the thresholds of a finished model."""
+        manifest = self.read()
+        ordered = {name: thresholds[name] for name in manifest.class_names if name in thresholds}
+        replace(manifest, thresholds=ordered).save(self.manifest)
+
+    def describe(
+        self,
+        cfg: CfgNode,
+        class_names: Sequence[str],
+        steps: list[dict],
+        thresholds: dict[str, float] | None = None,
+    ) -> None:
         """Complete a folder that already holds its weights, and the images that it has seen.
 
         Args:
@@ -114,6 +119,7 @@ class ModelFolder:
                 working directory if the folder is under that, or else to the folder's parent.
             class_names: in index order.
             steps: the model's history.
+            thresholds: by class name, if any are known yet.
         """
         weights = Path(os.path.abspath(self.weights))
         if weights.is_relative_to(Path.cwd()):
@@ -121,8 +127,8 @@ class ModelFolder:
         stock = changed(cfg, {"MODEL.ROI_HEADS.NUM_CLASSES": len(class_names)})
         stock.MODEL.update(META_ARCHITECTURE="GeneralizedRCNN", WEIGHTS=str(weights))
         write_text(self.config, portable(without_unused_keys(stock)).dump())
-        content = {"format_version": FORMAT_VERSION, "class_names": class_names, "steps": steps}
-        write_json(self.manifest, content)
+        manifest = Manifest(class_names=[*class_names], steps=steps, thresholds=thresholds or {})
+        manifest.save(self.manifest)
 
 
 def history(weights: str, class_names: Sequence[str]) -> list[dict[str, Any]]:
@@ -135,6 +141,25 @@ def history(weights: str, class_names: Sequence[str]) -> list[dict[str, Any]]:
     if folder := ModelFolder.of(weights):
         return folder.steps
     return [{"method": "given", "new_classes": list(class_names)}] if class_names else []
+
+
+def num_base_classes(weights: str, class_names: Sequence[str]) -> int:
+    """Count a model's "old" classes, which in every command are those of its first step."""
+    return len(history(weights, class_names)[0]["new_classes"])
+
+
+def thresholds_of(weights: str, class_names: Sequence[str]) -> dict[str, float]:
+    """Return the thresholds that are stored with some weights. Only a model folder has any.
+
+    Args:
+        weights: a checkpoint.
+        class_names: the keys to use, in index order. They may differ from the folder's names.
+    """
+    if (folder := ModelFolder.of(weights)) is None:
+        return {}
+    manifest = folder.read()
+    pairs = zip(class_names, manifest.class_names, strict=False)
+    return {name: manifest.thresholds[own] for name, own in pairs if own in manifest.thresholds}
 
 
 def require_compatible(weights: str, cfg: CfgNode, class_names: Sequence[str] | None) -> None:

@@ -20,6 +20,8 @@ from ..utils.limits import require_size
 from .pickles import Placeholder, read_torch_file
 
 __all__ = [
+    "CLASSIFIER",
+    "PER_CLASS",
     "State",
     "classes_in",
     "count_classes",
@@ -33,10 +35,9 @@ __all__ = [
 
 State = dict[str, Tensor]
 
-_CLASSIFIER = re.compile(r"roi_heads\.box_predictor\.(\d+\.)?cls_score\.(weight|bias)")
-_PER_CLASS = re.compile(
-    r"roi_heads\.(box_predictor\.bbox_pred|mask_head\.predictor)\.(weight|bias)"
-)
+# The keys of the layers that have a row, or several, for each class.
+CLASSIFIER = re.compile(r"roi_heads\.box_predictor\.(\d+\.)?cls_score\.(weight|bias)")
+PER_CLASS = re.compile(r"roi_heads\.(box_predictor\.bbox_pred|mask_head\.predictor)\.(weight|bias)")
 # Old checkpoints hold settings that now come from the config, and Caffe2's optimizer state.
 _NOT_WEIGHTS = re.compile(r"pixel_(mean|std)|.*anchor_generator\.cell_anchors.*|.*_momentum")
 _COUNTER = "num_batches_tracked"  # BatchNorm has it and FrozenBN does not. It changes no output.
@@ -113,7 +114,7 @@ def _find_tensors(content: dict[str, Any], name: str) -> State:
 
 def _select_detector(state: State, name: str) -> State:
     """Remove the prefix that a wrapper gave a detector's weights, and drop other tensors."""
-    prefixes = {key[: x.start()] for key in state if (x := _CLASSIFIER.search(key))} or {""}
+    prefixes = {key[: x.start()] for key in state if (x := CLASSIFIER.search(key))} or {""}
     prefix = min(prefixes, key=lambda x: (x not in ("", "model."), x))
     if prefix not in ("", "model.") and len(prefixes) > 1:
         raise InputError(
@@ -158,7 +159,7 @@ def _download(name: str) -> Path:
 
 def count_classes(state: State) -> int | None:
     """Return the number of classes in a detector's weights, or None for those of a backbone."""
-    return next((len(x) - 1 for key, x in state.items() if _CLASSIFIER.fullmatch(key)), None)
+    return next((len(x) - 1 for key, x in state.items() if CLASSIFIER.fullmatch(key)), None)
 
 
 def classes_in(name: str) -> int | None:
@@ -181,9 +182,9 @@ def grow_head(old: State, fresh: State) -> State:
     for key, rows in old.items():
         wanted = fresh.get(key, rows).cpu()
         if len(wanted.shape) and len(wanted) > len(rows) and wanted.shape[1:] == rows.shape[1:]:
-            if _CLASSIFIER.fullmatch(key):
+            if CLASSIFIER.fullmatch(key):
                 grown[key] = torch.cat([rows[:-1], wanted[len(rows) - 1 : -1], rows[-1:]])
-            elif _PER_CLASS.fullmatch(key) and len(rows) * total == len(wanted) * known:
+            elif PER_CLASS.fullmatch(key) and len(rows) * total == len(wanted) * known:
                 grown[key] = torch.cat([rows, wanted[len(rows) :]])
     return grown
 

@@ -64,6 +64,20 @@ def _renames(text: str) -> list[tuple[str, str]]:
     return pairs
 
 
+def _merge(text: str) -> tuple[str, list[str]]:
+    members, _, name = text.rpartition("=")
+    if not (members and name.strip()):
+        raise ArgumentTypeError(f"{text!r} is not of the form a,b=c")
+    return name.strip(), _names(members)
+
+
+def _threshold(text: str) -> float | str:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise ArgumentTypeError("give a score from 0 to 1, or auto") from None
+
+
 def _count(text: str) -> int:
     if int(text) < 1:
         raise ArgumentTypeError("must be at least 1")
@@ -95,8 +109,8 @@ def _settings(parser: ArgumentParser) -> None:
     )
 
 
-def _rename(parser: ArgumentParser) -> None:
-    text = "call the data's class A by the name B; may be repeated"
+def _rename(parser: ArgumentParser, whose: str = "data") -> None:
+    text = f"call the {whose}'s class A by the name B; may be repeated"
     parser.add_argument("--rename", type=_renames, action="extend", metavar="A=B", help=text)
 
 
@@ -121,6 +135,8 @@ def _training(parser: ArgumentParser) -> None:
     option("--iters", type=_count, metavar="N", help="iterations (default: by the amount of data)")
     option("--seed", type=int, metavar="N", help="default: 0")
     option("--resume", action="store_true", help="go on with an interrupted training")
+    text = "exit with 3 if the AP50 of the classes that are taught is lower, as 60 or 0.6"
+    option("--min-ap", type=_level, metavar="X", help=text)
     _processes(parser)
     _settings(parser)
 
@@ -131,7 +147,8 @@ def _demo(parser: ArgumentParser) -> None:
 
 
 def _inspect(parser: ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help=_DATA)
+    text = f"{_DATA}; or a model folder, or a checkpoint with --config"
+    parser.add_argument("path", metavar="DATA|MODEL", help=text)
     parser.add_argument("--split", metavar="S", help="default: trainval, or the training split")
     text = "also count what goes unlabelled if only these classes are labelled"
     parser.add_argument("--new", type=_names, metavar="A,B", help=text)
@@ -178,8 +195,21 @@ def _add(parser: ArgumentParser) -> None:
     option("--method", metavar="M", help="completion (default), faster_ilod, mma, ilod or finetune")
     text = "more images to measure forgetting on, labelled or not; may be repeated"
     option("--check", action="append", default=[], metavar="PATH", help=text)
-    text = "exit with 3 if less than this share of the old detections is kept, as 90 or 0.9"
+    text = "exit with 3 if less than this share of the previous detections is kept, as 90 or 0.9"
     option("--min-retention", type=_level, metavar="X", help=text)
+
+
+def _edit(parser: ArgumentParser) -> None:
+    _model(parser)
+    option = parser.add_argument
+    option("--out", required=True, metavar="DIR", help="the model folder to make")
+    text = "take these classes out"
+    option("--remove", type=_names, action="extend", default=[], metavar="A,B", help=text)
+    text = "join the classes A and B as C; may be repeated"
+    option("--merge", type=_merge, action="append", default=[], metavar="A,B=C", help=text)
+    _rename(parser, "model")
+    _json(parser)
+    _settings(parser)
 
 
 def _eval(parser: ArgumentParser) -> None:
@@ -188,6 +218,8 @@ def _eval(parser: ArgumentParser) -> None:
     parser.add_argument("--split", metavar="S", help="default: the validation split")
     text = "how AP is computed: by pycocotools, or by the 11 points of VOC 2007"
     parser.add_argument("--ap-rule", choices=["coco", "voc"], help=text)
+    text = "store each class's best-F1 threshold on these images in the model folder"
+    parser.add_argument("--save-thresholds", action="store_true", help=text)
     _processes(parser)
     _rename(parser)
     _json(parser)
@@ -198,8 +230,13 @@ def _predict(parser: ArgumentParser) -> None:
     _model(parser)
     option = parser.add_argument
     option("paths", nargs="+", metavar="PATH", help="images, videos, or folders of them")
-    option("--out", metavar="DIR", help="for drawn images and JSON (default: predictions)")
-    option("--threshold", type=float, metavar="X", help="the lowest score to list and draw")
+    option("--out", metavar="DIR", help="the folder to write to (default: predictions)")
+    text = "json (default) for drawn images and predictions.json, or a dataset to correct"
+    option("--format", choices=["json", "coco", "yolo", "voc"], default="json", help=text)
+    text = "the lowest score to keep, or auto for each class's stored threshold"
+    option("--threshold", type=_threshold, metavar="X|auto", help=text)
+    text = "with --format coco, use this annotation file's image and category ids"
+    option("--coco-ids", metavar="FILE", help=text)
     _json(parser)
     _settings(parser)
 
@@ -219,10 +256,14 @@ def _export(parser: ArgumentParser) -> None:
 
 _COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
     "demo": ("See forgetting, and its cure, on drawn scenes.", _demo),
-    "inspect": ("List a dataset's classes, counts, box sizes and problems.", _inspect),
+    "inspect": (
+        "List a dataset's classes and problems, or a model's classes and history.",
+        _inspect,
+    ),
     "train": ("Train a first detector.", _train),
     "add": ("Teach a detector the classes of a dataset.", _add),
-    "eval": ("Measure a detector's AP on a dataset.", _eval),
+    "edit": ("Remove, merge and rename a detector's classes, with no training.", _edit),
+    "eval": ("Measure a detector's AP, precision and recall on a dataset.", _eval),
     "predict": ("Detect in images and videos.", _predict),
     "report": ("Make a page or a table of one run or several.", _report),
     "export": ("Write a detector as an ONNX or TorchScript file.", _export),

@@ -23,7 +23,7 @@ from .processes import in_every_process
 
 __all__ = ["main"]
 
-BELOW_MIN_RETENTION = 3
+BELOW_LEVEL = 3  # The exit status of a model that fails --min-ap or --min-retention.
 _PROCESS_OPTIONS = "num_gpus", "num_machines", "machine_rank", "dist_url"
 
 
@@ -80,21 +80,12 @@ def _demo(out: Path, settings: list[str]) -> None:
     print(f"\nLook at {comparison} and {page}")
 
 
-def _inspect(
-    data: str, split: str | None, new: list[str] | None, json: bool, **model: str | None
-) -> None:
-    from ..data.summary import inspect_dataset
+def _inspect(json: bool, **arguments: Any) -> None:
+    from ..commands.inspect import inspect
 
-    if model["model"]:
-        detector = ilod.Detector.open(**model)
-        from ..commands.inspect import inspect_with_model
-
-        summary = inspect_with_model(data, detector, split, new)
-    elif any(model.values()):
-        raise ilod.InputError("--config and --class-names describe a --model; give that too.")
-    else:
-        summary = inspect_dataset(data, split, new)
-    (_print_json if json else printing.print_summary)(summary)
+    summary = inspect(**arguments)
+    show = printing.print_model if "steps" in summary else printing.print_summary
+    (_print_json if json else show)(summary)
 
 
 def _analyze(json: bool, **arguments: Any) -> None:
@@ -110,17 +101,25 @@ def _paper(**arguments: Any) -> None:
 
 
 def _train(**arguments: Any) -> None:
-    printing.print_outcome(ilod.train(**arguments))
+    _conclude(ilod.train(**arguments))
 
 
-def _add(min_retention: float | None, **arguments: Any) -> None:
-    results = ilod.add(**arguments)
-    from ..commands.comparison import shortfalls
+def _add(**arguments: Any) -> None:
+    _conclude(ilod.add(**arguments))
 
+
+def _conclude(results: dict[str, Any]) -> None:
     printing.print_outcome(results)
-    if min_retention and (causes := shortfalls(results["retention"], min_retention)):
-        print(f"Retention is not {min_retention:g}%: {'; '.join(causes)}.", file=sys.stderr)
-        sys.exit(BELOW_MIN_RETENTION)
+    if results["shortfalls"]:
+        print("\n".join(results["shortfalls"].values()), file=sys.stderr)
+        sys.exit(BELOW_LEVEL)
+
+
+def _edit(json: bool, merge: list[tuple[str, list[str]]], **arguments: Any) -> None:
+    groups: dict[str, list[str]] = {}
+    for name, members in merge:
+        groups.setdefault(name, []).extend(members)
+    (_print_json if json else printing.print_edit)(ilod.edit(merge=groups, **arguments))
 
 
 def _eval(json: bool, **arguments: Any) -> None:
@@ -131,10 +130,11 @@ def _predict(json: bool, out: str | None, **arguments: Any) -> None:
     from ..commands.predict import stream_predictions
     from ..evaluation.retention import CONFIDENT
 
-    out, threshold = out or (None if json else "predictions"), arguments["threshold"]
-    min_score = CONFIDENT if threshold is None else threshold
+    format = arguments["format"]
+    out = out or (None if json and format == "json" else "predictions")
+    lists_all = arguments["threshold"] is None and format == "json"
     with closing(stream_predictions(out=out, **arguments)) as entries:
-        failed = printing.print_predictions(entries, min_score, out, json)
+        failed = printing.print_predictions(entries, CONFIDENT * lists_all, out, format, json)
     if failed:
         sys.exit(f"Error: {failed} of the files could not be read.")
 

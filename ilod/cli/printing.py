@@ -10,21 +10,24 @@ from typing import Any
 import yaml
 
 from ..commands.paper.published import ANCHORS, UNLABELLED
-from ..experiment.results import Retention, Scores
-from ..report import tables
-from ..report.terminal import print_results, print_table
+from ..experiment.results import Results, Scores
+from ..report import confusion, tables
+from ..report.terminal import print_table
 from ..utils.files import listing
 
 __all__ = [
     "print_analysis",
     "print_comparison",
+    "print_edit",
     "print_evaluation",
+    "print_model",
     "print_outcome",
     "print_predictions",
     "print_summary",
 ]
 
 _PROBLEMS_SHOWN = 30
+_CONFUSIONS_SHOWN = 8
 
 
 def print_summary(summary: dict[str, Any]) -> None:
@@ -145,20 +148,84 @@ def print_evaluation(results: dict[str, Any]) -> None:
     if not results["held_out"]:
         where += " that the model was TRAINED ON: not its accuracy"
     print_table(*tables.metric_table(scores, where))
+    print_table(*tables.precision_table(scores))
     print_table(*tables.error_table([tables.ScoredModel("", [scores])]))
+    if scores.confusion and (pairs := confusion.commonest(scores.confusion)):
+        title = "The commonest wrong classes, at those thresholds; --json has the whole matrix"
+        print_table(title, ["true class", "detected as", "objects"], pairs[:_CONFUSIONS_SHOWN])
     if scores.mask_AP50 is not None:
         print(f"\nMasks: AP50 {scores.mask_AP50:.1f}, AP50 to 95 {scores.mask_AP:.1f}")
 
 
+def print_model(summary: dict[str, Any]) -> None:
+    """Print what `ilod.inspect` returns for a model."""
+    steps, classes = summary["steps"], summary["classes"]
+    print(f"{summary['model']}: {len(classes)} classes, from {_counted(len(steps), 'step')}")
+    columns = {"step": "learnt in step", "threshold": "threshold", "AP50": "AP50"}
+    columns |= {
+        "forgetting": "below its best",
+        "objects": "objects",
+        "scored_at_step": "scored in step",
+    }
+    keys = [key for key in columns if any(x[key] is not None for x in classes.values())]
+    formats = {"threshold": tables.threshold_cell, "forgetting": lambda x: x and max(x, 0.0)}
+    print_table(
+        "Classes, with their latest validation scores" if "AP50" in keys else "Classes",
+        ["class", "index", *(columns[key] for key in keys)],
+        (
+            [name, x["index"], *(formats.get(key, tables.cell)(x[key]) for key in keys)]
+            for name, x in classes.items()
+        ),
+    )
+    rows = []
+    for index, step in enumerate(steps):
+        added = ", ".join(step["new_classes"]) or "none"
+        rows.append([index, step["method"], step.get("iterations", ""), textwrap.fill(added, 60)])
+        rows += [["", "edit", "", textwrap.fill(_edit_text(x), 60)] for x in step.get("edits", ())]
+    print_table("History", ["step", "method", "iterations", "classes"], rows)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _edit_text(edit: dict[str, Any]) -> str:
+    parts = [f"removed {', '.join(edit['removed'])}"] if edit["removed"] else []
+    parts += [f"merged {', '.join(members)} as {name}" for name, members in edit["merged"].items()]
+    parts += [f"renamed {old} to {new}" for old, new in edit["renamed"].items()]
+    return "; ".join(parts)
+
+
+def print_edit(results: dict[str, Any]) -> None:
+    """Print what `ilod.edit` returns: how the classes' indices and names change."""
+    moves = results["moves"]
+    rows = [
+        [
+            x["name"],
+            x["index"],
+            *((x["new_index"], x["new_name"]) if x["new_name"] else ("", "(removed)")),
+        ]
+        for x in moves
+        if (x["index"], x["name"]) != (x["new_index"], x["new_name"])
+    ]
+    if rows:
+        print_table("The classes that change", ["class", "index", "new index", "new name"], rows)
+    print(f"\nUnchanged in index and name: {len(moves) - len(rows)} of {len(moves)} classes.")
+    if len(results["class_names"]) < len(moves):
+        print("A look-alike of a removed or merged class may lose some AP; `ilod eval` shows it.")
+    print(f"The model is in {results['folder']}")
+
+
 def print_predictions(
-    entries: Iterable[dict[str, Any]], min_score: float, out: str | None, as_json: bool
+    entries: Iterable[dict[str, Any]], min_score: float, out: str | None, format: str, as_json: bool
 ) -> int:
     """Print the entries of `ilod predict` as JSON while they come, or else count their detections.
 
     Args:
         entries: one for each image and video frame. None is kept in memory.
         min_score: the lowest score that is counted.
-        out: the folder that the drawings went to.
+        out: the folder that was written.
+        format: what was written there.
         as_json: whether to print the entries themselves.
 
     Returns:
@@ -173,23 +240,22 @@ def print_predictions(
             images, failed = images + ("error" not in entry), failed + ("error" in entry)
             counts.update(x["class"] for x in entry["detections"] if x["score"] >= min_score)
     if not as_json:
-        title = f"Detections from score {min_score:g} in {images} images"
-        print_table(title, ["class", "count"], counts.most_common())
-        print(f"\nThe drawn images and predictions.json are in {out}")
+        title = f"Detections from score {min_score:g}" if min_score else "Detections"
+        print_table(f"{title} in {images} images", ["class", "count"], counts.most_common())
+        if format == "json":
+            print(f"\nThe drawn images and predictions.json are in {out}")
+        else:
+            print(f"\nThe {format.upper()} dataset is in {out}. Correct it, then `ilod add` it.")
     return failed
 
 
 def print_outcome(results: dict[str, Any]) -> None:
-    """Print what `ilod.train` or `ilod.add` returns, and how to use the model."""
-    if results["steps"]:
-        print_results([results])
-    else:
-        print("There were too few objects to hold any out, so there is no AP.")
-    if "retention" in results:
-        retention = Retention.model_validate(results["retention"])
-        print_table(*tables.retention_table(retention))
-        for note in tables.retention_notes(retention):
-            print(f"\n{textwrap.fill(note, 100)}")
+    """Print the verdict of `ilod.train` or `ilod.add`, its scores, and how to use the model."""
+    for heading, text in results["verdict"].items():
+        line = f"{heading + ':':10}{text}"  # A command is not wrapped, so that it can be copied.
+        print(line if "ilod " in text else textwrap.fill(line, 100, subsequent_indent=" " * 10))
+    if (table := tables.outcome_table(Results.model_validate(results))).rows:
+        print_table(*table)
     folder = Path(results["file"]).parent
     report = f"; see {results['report']}" if "report" in results else ""
     print(f"\nThe model is in {folder}{report}")

@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from ..checkpoint.model_files import find_model
+from ..checkpoint.model_folder import ModelFolder
 from ..config.honoured import require_honoured
 from ..config.keys import changed
 from ..config.loading import import_user_code, override
@@ -23,10 +24,10 @@ from ..methods import get_method
 from ..predictor import Detector
 from ..utils.console import say
 from .comparison import ComparisonSet, compare_models, comparison_sets, read_check
+from .gates import require_levels
 from .name_check import check_names
 from .recipes import for_adding
-from .run import publish
-from .train import AP_RULE, as_settings, describe, require_own_folder
+from .train import AP_RULE, as_settings, conclude, describe, require_own_folder
 from .training_data import TrainingData, prepare_training_data
 
 __all__ = ["add"]
@@ -49,6 +50,8 @@ def add(
     iters: int | None = None,
     seed: int | None = None,
     resume: bool = False,
+    min_ap: float | None = None,
+    min_retention: float | None = None,
     settings: Sequence[Any] = (),
 ) -> dict[str, Any]:
     """Add the classes of a dataset to a trained detector.
@@ -62,17 +65,21 @@ def add(
         classes: the classes whose annotations to use; by default all that have a box.
         method: the name of a registered method; by default "completion".
         rename: new names for the data's classes, such as {"automobile": "car"}.
-        check: datasets or folders of images that show the old classes. They are not trained on.
+        check: datasets or folders of images of the earlier classes. They are not trained on.
         val: a dataset to validate on, in place of the data's own split or a held-out share.
         iters: the number of iterations; by default it follows the amount of data.
         seed: the random seed for the training and the held-out share.
         resume: continue an interrupted training.
+        min_ap: the AP50 that the added classes must reach, in percent.
+        min_retention: the retention that the earlier classes must keep, in percent.
         settings: config keys and values in turn, such as ["SOLVER.BASE_LR", 0.001].
 
     Returns:
-        The contents of results.json: AP by class, and the retention of the old detections. The
-        paths of that "file" and of any "report" are added.
+        The contents of results.json: AP by class, the retention of the earlier detections, and
+        the "shortfalls" from the two levels, which raise no error. The "verdict" and the paths of
+        that "file" and of any "report" are added.
     """
+    require_levels(min_ap=min_ap, min_retention=min_retention)
     settings = as_settings(
         settings, {"SOLVER.MAX_ITER": iters, "SEED": seed, "ILOD.METHOD": method}
     )
@@ -121,12 +128,12 @@ def add(
 
     with locked(out):
         trained = training.train(resume, prepare)
-        results = describe(training)
+        results = describe(training, prepared)
         if sets or prepared.trial is None:
-            compare_models(old, training.detector(), sets, results, out)
+            compare_models(old, training.detector(), sets, results, training.folder)
         else:
             results = _compare_trial(old, cfg, prepared.trial, results, out, again=trained)
-        return publish(out, results)
+        return conclude(out, results, min_ap, min_retention)
 
 
 def _compare_trial(
@@ -138,12 +145,14 @@ def _compare_trial(
     """
     stored, folder = out / "trial.json", out / ".trial"
     if not any_process(again or not stored.is_file()):
-        return Results.load(stored)
+        earlier = Results.load(stored)
+        results.retention, results.regressions = earlier.retention, earlier.regressions
+        return results
     say(f"Training once more without {len(trial.val)} images, to measure retention on those.")
     training = trial.training("Trial", changed(cfg, {"ILOD.PROTOTYPE_BATCHES": 0}), folder)
     training.train(resume=True)
     held_out = ComparisonSet("held-out images", trial.val, trial.labelled, scored=False)
-    compare_models(old, training.detector(), [held_out], results, out, trial=True)
+    compare_models(old, training.detector(), [held_out], results, ModelFolder(out), trial=True)
     comm.synchronize()
     results.save(stored)
     if comm.is_main_process():

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint.model_folder import ModelFolder, history
 from ..data import IMAGE_SUFFIXES, Dataset, class_key, find_splits
-from ..data.catalog import register
 from ..data.identity import content_hashes
 from ..data.protocol import relabel
 from ..data.readers.dataset import Record
@@ -18,17 +18,17 @@ from ..data.seen import Seen
 from ..errors import InputError
 from ..evaluation.detections import Detections, GroundTruth
 from ..evaluation.retention import Comparison
-from ..experiment.results import Results, Retention, StepScores, add_forgetting
+from ..experiment.history import earlier_bests
+from ..experiment.results import Results, Retention, add_forgetting
 from ..predictor import Detector
 from ..report.images import save_regressions
 from ..utils.console import say
 from ..utils.paths import portable
 from .datasets import find_files, labelled_classes, load_for_testing, with_groups
+from .scoring import ScoredSet, calibrate, score
 from .training_data import TrainingData
 
-__all__ = ["ComparisonSet", "compare_models", "comparison_sets", "read_check", "shortfalls"]
-
-_MIN_DETECTIONS = 10  # A class with fewer cannot fail --min-retention by itself.
+__all__ = ["ComparisonSet", "compare_models", "comparison_sets", "read_check"]
 
 
 @dataclass
@@ -70,7 +70,7 @@ def comparison_sets(
         records, labelled = relabel(dataset, prepared.class_names), labelled_classes(dataset)
         trained = seen.among(dataset.records) if labelled else np.ones(len(records), bool)
         if labelled and trained.any():
-            say(f"{path}: the old model was trained on {trained.sum()} images, so AP omits them.")
+            say(f"{path}: AP omits the {trained.sum()} images that the model was trained on.")
         title = portable(path if ".." not in Path(path).parts else str(Path(path).resolve()))
         if any(one.title == title for one in sets):
             title += f" ({len(sets) // 2 + 1})"
@@ -84,7 +84,7 @@ def compare_models(
     new: Detector,
     sets: Sequence[ComparisonSet],
     results: Results,
-    out: Path,
+    folder: ModelFolder,
     trial: bool = False,
 ) -> None:
     """Compare a model with the one that it grew from. Only one is loaded at a time.
@@ -94,12 +94,18 @@ def compare_models(
         new: the model after it.
         sets: the images to compare them on.
         results: gets both models' AP on each scored set, and the retention over all the images.
-        out: the folder for the drawings of the images that changed most.
+        folder: the saved model's, which gets its thresholds and the drawings for its report.
         trial: whether `new` only stands in for the model that is saved.
     """
-    (old_steps, before), (new_steps, after) = (_measure(model, old, sets) for model in (old, new))
-    for pair in zip(old_steps, new_steps, strict=True):
-        add_forgetting(pair)
+    steps = history(old.cfg.MODEL.WEIGHTS, old.class_names)
+    num_old, num_base = len(old.class_names), len(steps[0]["new_classes"])
+    previous = {"step": len(steps) - 1, "new_classes": steps[-1]["new_classes"]}
+    latest = {"step": len(steps), "new_classes": new.class_names[num_old:], "folder": "."}
+    old_sets, before = _measure(old, "previous", sets, num_base, previous)
+    new_sets, after = _measure(new, "new", sets, num_base, latest)
+    new_steps = calibrate(folder, new_sets, old.thresholds, results)
+    for pair in zip((one.scores for one in old_sets), new_steps, strict=True):
+        add_forgetting(pair, earlier_bests(results.history, pair[0]))
         results.steps += [step.without_unsupported_means() for step in pair]
 
     records = [record for one in sets for record in one.records]
@@ -108,53 +114,25 @@ def compare_models(
     labelled = np.repeat(by_set, [len(one.records) for one in sets], 0) if sets else False
     distinct = np.unique(content_hashes(records), return_index=True)[1]  # Sets may share images.
     before, after = (x[np.isin(x.image, distinct)] for x in (before, after))
-    num_old = len(old.class_names)
     comparison = Comparison.of(before, after, GroundTruth.of(records), labelled, num_old)
     retention = comparison.retention(old.class_names, len(distinct))
     results.retention = Retention(trial=trial, **retention)
-    results.regressions = save_regressions(out, records, comparison, new.class_names)
+    results.regressions = save_regressions(folder.path, records, comparison, new.class_names)
 
 
 def _measure(
-    model: Detector, old: Detector, sets: Sequence[ComparisonSet]
-) -> tuple[list[StepScores], Detections]:
+    model: Detector, name: str, sets: Sequence[ComparisonSet], num_base: int, step: dict[str, Any]
+) -> tuple[list[ScoredSet], Detections]:
     """Return a model's scores on each scored set, and its detections in all the sets' images."""
-    num_classes, num_old = len(model.class_names), len(old.class_names)
-    step: dict[str, Any] = {"step": 0, "new_classes": old.class_names}
-    if model is not old:
-        step = {"step": 1, "new_classes": model.class_names[num_old:], "folder": "."}
-    steps, parts, offset = [], [], 0
+    scored, parts, offset = [], [], 0
     for one in sets:
-        title = f"The {'old' if model is old else 'new'} model on {one.title}"
+        title = f"The {name} model on {one.title}"
         if one.scored and any(record["annotations"] for record in one.records):
-            records = [
-                x
-                | {
-                    "annotations": [
-                        box for box in x["annotations"] if box["category_id"] < num_classes
-                    ]
-                }
-                for x in one.records
-            ]
-            metadata = {"num_base_classes": num_old, "ap_rule": model.cfg.ILOD.PROTOCOL.AP_RULE}
-            register("ilod_compared", records.copy, model.class_names, **metadata)
-            scores, detections = model.evaluate("ilod_compared", title)
-            steps.append(StepScores(dataset=one.title, **step, **scores))
+            scored.append(score(model, one.records, num_base, title, dataset=one.title, **step))
+            detections = scored[-1].detections
         else:
             detections = model.detect_records(one.records, title)
         parts.append(replace(detections, image=detections.image + offset))
         offset += len(one.records)
     model.release()
-    return steps, Detections.join(parts)
-
-
-def shortfalls(retention: dict[str, Any], level: float) -> Sequence[str]:
-    """List the ways in which a retention falls below `level` percent, if there are any."""
-    if not retention["detections"]:
-        return ["the old model detects nothing here; pass --check with images where it does"]
-    shares = {"overall": retention} | {
-        f"of {name!r}": share
-        for name, share in retention["per_class"].items()
-        if share["detections"] >= _MIN_DETECTIONS
-    }
-    return [f"{x['retention']:.1f}% {what}" for what, x in shares.items() if x["retention"] < level]
+    return scored, Detections.join(parts)

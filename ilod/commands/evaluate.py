@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.model_folder import ModelFolder
+from detectron2.utils import comm
+
+from ..checkpoint.model_folder import ModelFolder, num_base_classes
 from ..config.keys import changed
 from ..data import class_key
 from ..data.catalog import register
@@ -17,6 +19,7 @@ from ..experiment.results import Scores
 from ..predictor import Detector
 from ..utils.console import say
 from .datasets import labelled_classes, leave_out_seen, load_for_testing, with_groups
+from .scoring import pick_thresholds
 from .train import AP_RULE, as_settings
 
 __all__ = ["evaluate"]
@@ -31,6 +34,7 @@ def evaluate(
     split: str | None = None,
     rename: Mapping[str, str] | None = None,
     ap_rule: str | None = None,
+    save_thresholds: bool = False,
     settings: Sequence[Any] = (),
 ) -> dict[str, Any]:
     """Score a model on the images of a dataset that none of its steps was trained on.
@@ -44,16 +48,24 @@ def evaluate(
             full, is scored as it is, and "held_out" is then False.
         rename: new names for the data's classes, such as {"automobile": "car"}.
         ap_rule: "coco", the default, or "voc" for the 11 points of VOC 2007.
+        save_thresholds: store each class's best-F1 threshold on these images in the model folder.
         settings: config keys and values in turn.
 
     Returns:
-        AP in percent, overall and under "per_class", with counts and intervals under "evidence".
+        AP, precision, recall and F1 in percent, overall and under "per_class"; counts and
+        intervals under "evidence"; the "pr_curves"; and the "confusion" matrix.
         A class with no boxes has None, and so has a mean that rests on too few objects.
     """
     settings = [*AP_RULE, *as_settings(settings, {AP_RULE[0]: ap_rule})]
     detector = Detector.open(model, config, class_names, settings, "eval")
     cfg, names = detector.cfg, detector.class_names
     require_choices(cfg)
+    folder = ModelFolder.of(cfg.MODEL.WEIGHTS)
+    if save_thresholds and (folder is None or folder.class_names != names):
+        raise InputError(
+            f"--save-thresholds needs a model folder under its own class names, which {model} is "
+            "not. `ilod edit MODEL --out DIR` makes one."
+        )
     dataset = load_for_testing(data, split, rename or {})
     known, labelled = set(map(class_key, names)), labelled_classes(dataset)
     unknown = [name for name in labelled if class_key(name) not in known]
@@ -66,17 +78,18 @@ def evaluate(
         say(f"Not scored, as the model does not know them: {', '.join(unknown)}")
 
     unseen = leave_out_seen(dataset, seen_by(cfg.MODEL.WEIGHTS))
-    if not unseen.records and split is None:
+    if not unseen.records and (split is None or save_thresholds):
         raise InputError(
             f"{data}: the model was trained on all of these images, so they cannot measure it."
         )
     records = with_groups(relabel(unseen if unseen.records else dataset, names))
-    folder = ModelFolder.of(cfg.MODEL.WEIGHTS)
-    num_base = len(folder.steps[0]["new_classes"]) if folder else len(known)
-    rule = cfg.ILOD.PROTOCOL.AP_RULE
+    num_base, rule = num_base_classes(cfg.MODEL.WEIGHTS, names), cfg.ILOD.PROTOCOL.AP_RULE
     register("ilod_evaluated", lambda: records, names, num_base_classes=num_base, ap_rule=rule)
     detector = Detector(changed(cfg, caps_for(cfg, records, settings[::2], training=False)), names)
     scores = Scores(**detector.evaluate("ilod_evaluated", "Evaluating")[0])
+    if save_thresholds and folder and comm.is_main_process():
+        folder.save_thresholds(pick_thresholds([scores], detector.thresholds))
+        say(f"Saved the best thresholds in {folder.manifest}")
     return scores.without_unsupported_means().as_dict() | {
         "split": dataset.split,
         "images": len(records),

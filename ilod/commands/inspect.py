@@ -1,56 +1,100 @@
-"""`ilod inspect --model`: estimating the unlabelled old objects, as in the paper's section 6.5."""
+"""`ilod inspect`: what a dataset or a model holds. A dataset or a model folder needs no PyTorch."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data import Dataset, class_key, load_dataset
-from ..data.protocol import training_records
-from ..data.summary import inspect_dataset, missing_figures
+from .. import require_detectron2
+from ..checkpoint.manifest import MANIFEST, Manifest
+from ..data.summary import inspect_dataset
 from ..errors import InputError
-from ..evaluation.detections import GroundTruth, best_overlap
-from ..evaluation.retention import CONFIDENT
-from ..predictor import Detector
+from ..experiment.history import read_results
+from ..experiment.results import StepScores, best_supported
 
-__all__ = ["estimate_unlabelled", "inspect_with_model"]
+__all__ = ["inspect"]
+
+_CHECKPOINTS = ".pth", ".pt", ".pkl", ".ckpt", ".safetensors"
 
 
-def inspect_with_model(
-    path: str | Path, detector: Detector, split: str | None, new: Sequence[str] | None
+def inspect(
+    path: str | Path,
+    *,
+    split: str | None = None,
+    new: Sequence[str] | None = None,
+    model: str | Path | None = None,
+    config: str | Path | None = None,
+    class_names: str | Path | Sequence[str] | None = None,
 ) -> dict[str, Any]:
-    """Return the summary of `inspect_dataset`, with `estimate_unlabelled` as "estimated".
+    """Describe a dataset or a model.
 
     Args:
-        path: the dataset.
-        detector: a model of the old classes.
-        split: by default the training split.
-        new: the classes that are to be added; by default those that the model lacks.
-    """
-    summary, known = inspect_dataset(path, split, new), set(map(class_key, detector.class_names))
-    dataset = load_dataset(path, summary["split"])
-    if new is None:
-        new = [k for k, x in summary["classes"].items() if x["boxes"] and class_key(k) not in known]
-        if not new:
-            raise InputError(f"{path}: the model knows all of its classes. Name some with --new.")
-        summary = inspect_dataset(path, split, new)
-    return summary | {"estimated": estimate_unlabelled(detector, dataset, new)}
-
-
-def estimate_unlabelled(detector: Detector, dataset: Dataset, new: Sequence[str]) -> dict[str, Any]:
-    """Count the model's confident detections as the old objects in the images of `new`.
-
-    A detection that lies on a labelled new object is the model's mistake, and does not count.
+        path: a VOC, COCO or YOLO dataset, a model folder, or a Detectron2 checkpoint.
+        split: the dataset's split; by default the one to train on.
+        new: also count what goes unlabelled if only these of the dataset's classes are labelled.
+        model: a detector to estimate the dataset's unlabelled objects with.
+        config: the config file or model-zoo name of a checkpoint, in `path` or in `model`.
+        class_names: that checkpoint's class names in order, as a list or a file of one a line.
 
     Returns:
-        The counts of `missing_figures`, and under "per_class" the number for each old class.
+        For a dataset, its "classes", counts and "problems". For a model, its "class_names" and
+        "steps", and under "classes" each one's "index", "step", "threshold" and latest "AP50".
     """
-    records, new_keys = training_records(dataset, new, new), set(map(class_key, new))
-    ground_truth = GroundTruth.of(records)
-    detections = detector.detect_records(records, "Looking for old objects")
-    detections = detections[detections.scores >= CONFIDENT]
-    detections = detections[best_overlap(detections, ground_truth[~ground_truth.crowd])[0] <= 0.5]
-    names = [detector.class_names[index] for index in detections.classes]
-    missing = [name for name in names if class_key(name) not in new_keys]
-    by_class = dict(Counter(missing).most_common())
-    return missing_figures(len(records), len(ground_truth), missing) | {"per_class": by_class}
+    place = Path(path).expanduser()
+    if _is_model(place):
+        if split or new or model:
+            raise InputError(
+                f"{path} is a model, but --split, --new and --model are for a dataset."
+            )
+        return _inspect_model(place, config, class_names)
+    if model is not None:
+        require_detectron2()
+        from ..predictor import Detector
+        from .unlabelled import inspect_with_model
+
+        return inspect_with_model(path, Detector.open(model, config, class_names), split, new)
+    if config or class_names:
+        raise InputError("--config and --class-names describe a --model; give that too.")
+    return inspect_dataset(path, split, new)
+
+
+def _is_model(path: Path) -> bool:
+    if path.is_dir():  # A protocol's folder of steps counts, so that it gets a model's error.
+        marks = MANIFEST, "model_final.pth", f"step*/{MANIFEST}"
+        return any(any(path.glob(mark)) for mark in marks)
+    return path.suffix.lower() in _CHECKPOINTS
+
+
+def _inspect_model(
+    path: Path, config: str | Path | None, class_names: str | Path | Sequence[str] | None
+) -> dict[str, Any]:
+    folder = path.parent if path.name == "model_final.pth" else path
+    scores: list[StepScores] = []
+    if (folder / MANIFEST).is_file() and class_names is None:
+        manifest = Manifest.load(folder / MANIFEST)
+        if results := read_results(folder):
+            scores = [*results.history, *results.steps]
+    else:
+        require_detectron2()
+        from ..checkpoint.model_files import find_model
+
+        names = find_model(path, config, class_names).class_names
+        manifest = Manifest(class_names=names, steps=[{"method": "given", "new_classes": names}])
+
+    learnt_in = [i for i, step in enumerate(manifest.steps) for _ in step["new_classes"]]
+    classes = {
+        name: {"index": index, "step": step, "threshold": manifest.thresholds.get(name)}
+        | _latest_scores(scores, name)
+        for index, (name, step) in enumerate(zip(manifest.class_names, learnt_in, strict=False))
+    }
+    content = {"class_names": manifest.class_names, "classes": classes, "steps": manifest.steps}
+    return {"model": str(path)} | content
+
+
+def _latest_scores(scores: Sequence[StepScores], name: str) -> dict[str, Any]:
+    """Return a class's figures at the last step that could score it."""
+    last = max((step.step for step in scores if step.class_ap(name) is not None), default=None)
+    if (step := best_supported([x for x in scores if x.step == last], name)) is None:
+        return dict.fromkeys(["AP50", "forgetting", "objects", "scored_at_step"])
+    own = step.per_class[name]
+    evidence = {"objects": step.objects(name) or None, "scored_at_step": last}
+    return {"AP50": own.AP50, "forgetting": own.forgetting} | evidence

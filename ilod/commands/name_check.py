@@ -25,11 +25,11 @@ _MIN_BOXES = 3
 def check_names(old: Detector, prepared: TrainingData, sheet: Path) -> list[str]:
     """Try the old model on some training images, draw them in `sheet`, and return warnings."""
     records = _sample(prepared.train, max(_NUM_IMAGES, 4 * len(prepared.new + prepared.known)))
-    detections = old.detect_records(records, "Trying the old model")
+    detections = old.detect_records(records, "Trying the previous model")
     shown = range(min(len(records), 9))
     drawn = [draw_detections(records, i, detections, old.class_names) for i in shown]
     sheet = save_image(contact_sheet([drawn[i : i + 3] for i in range(0, len(drawn), 3)]), sheet)
-    say(f"The old model's detections are in {sheet}")
+    say(f"The previous model's detections are in {sheet}")
     return name_warnings(
         detections, GroundTruth.of(records), prepared.class_names, len(old.class_names)
     )

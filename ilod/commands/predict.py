@@ -1,28 +1,33 @@
-"""`ilod predict`: detections in images and videos, as JSON and drawn."""
+"""`ilod predict`: detections in images and videos, as JSON and drawn, or as a dataset."""
 
 import logging
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import compress, count, groupby, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from detectron2.structures import Instances
 from PIL import Image
 
+from ..config.honoured import MEASURING_THRESHOLD
+from ..config.keys import changed
 from ..config.loading import import_user_code
 from ..data import IMAGE_SUFFIXES, read_image
 from ..data.masks import encode_mask
-from ..data.video import VIDEO_SUFFIXES, Video
+from ..data.video import VIDEO_SUFFIXES, Video, is_video
+from ..data.writers import WRITERS, CocoWriter, DatasetWriter
 from ..errors import InputError
+from ..evaluation.precision_recall import threshold_array
 from ..evaluation.retention import CONFIDENT
 from ..predictor import Detector
 from ..report.drawing import draw_instances
-from ..utils.console import track
-from ..utils.files import encode, listing
+from ..utils.console import say, track
+from ..utils.files import listing
 from ..utils.ownership import PREDICTIONS, OwnFiles, earlier_drawings
 from .datasets import find_files
 
@@ -33,6 +38,7 @@ logger = logging.getLogger(__name__)
 Entry = dict[str, Any]
 
 _CHUNK = 8
+_SCORE_KEY = "MODEL.ROI_HEADS.SCORE_THRESH_TEST"
 
 
 def predict(
@@ -42,7 +48,9 @@ def predict(
     *,
     config: str | Path | None = None,
     class_names: str | Path | Sequence[str] | None = None,
-    threshold: float | None = None,
+    format: str = "json",
+    threshold: float | str | None = None,
+    coco_ids: str | Path | None = None,
     settings: Sequence[Any] = (),
 ) -> list[Entry]:
     """Detect objects in images and videos.
@@ -50,12 +58,15 @@ def predict(
     Args:
         model: a model folder, or a Detectron2 checkpoint together with `config` and `class_names`.
         paths: images, videos, or folders of them.
-        out: a folder for predictions.json and the drawn images, which keep the inputs' relative
-            paths. Only files that ilod wrote are replaced in it.
+        out: a folder for what `format` says. Only files that ilod wrote are replaced in it.
         config: a checkpoint's config file or model-zoo name.
         class_names: a checkpoint's class names in order, as a list or a file of one a line.
-        threshold: the lowest score to list and draw. By default the entries follow the model's
-            own, and the drawings show scores from 0.5.
+        format: "json" for predictions.json and drawn images, which keep the inputs' relative
+            paths. "coco", "yolo" or "voc" for a dataset of the images, labelled by the model.
+        threshold: the lowest score to list, draw or label, or "auto" for each class's own stored
+            threshold. By default a dataset takes those if there are any, and otherwise 0.5. With
+            "json", the entries then follow the model's config, and the drawings start at 0.5.
+        coco_ids: for "coco", an annotation file whose image and category ids to use.
         settings: config keys and their values in turn.
 
     Returns:
@@ -63,7 +74,8 @@ def predict(
         cannot be read to its end adds an entry with an "error".
     """
     options: dict[str, Any] = {"config": config, "class_names": class_names, "settings": settings}
-    return list(stream_predictions(model, paths, out, threshold=threshold, **options))
+    options |= {"format": format, "threshold": threshold, "coco_ids": coco_ids}
+    return list(stream_predictions(model, paths, out, **options))
 
 
 def stream_predictions(
@@ -73,45 +85,88 @@ def stream_predictions(
     *,
     config: str | Path | None = None,
     class_names: str | Path | Sequence[str] | None = None,
-    threshold: float | None = None,
+    format: str = "json",
+    threshold: float | str | None = None,
+    coco_ids: str | Path | None = None,
     settings: Sequence[Any] = (),
 ) -> Generator[Entry, None, None]:
     """Do as `predict` does, in memory that does not grow with the number of frames.
 
     Yields:
-        The entries, as they are made. predictions.json is replaced only after the last of them.
+        The entries, as they are made. A file that lists them is replaced only after the last.
     """
+    _require_options(out, format, threshold, coco_ids)
     import_user_code(settings)
     files, outputs = find_files(paths, (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)), OwnFiles()
     folder = None if out is None else Path(out).expanduser()
-    targets = {} if folder is None else _targets(files, folder, outputs)
-    if threshold is not None:
-        settings = [*settings, "MODEL.ROI_HEADS.SCORE_THRESH_TEST", threshold]
+    targets = _targets(files, folder, outputs) if folder and format == "json" else {}
     detector = Detector.open(model, config, class_names, settings)
-    job = _Job(detector, targets, outputs, CONFIDENT if threshold is None else threshold)
-    with closing(job.entries(files)) as entries:
-        if folder is None:
-            yield from entries
-            return
-        with (
-            outputs.writing(folder / PREDICTIONS) as temporary,
-            temporary.open("wb") as file,
-            listing(lambda text: file.write(encode(text))) as add,
-        ):
-            for entry in entries:
+    thresholds = _thresholds(detector, threshold, format, model)
+    if thresholds is not None:  # COCO's results are for computing AP, which needs low scores too.
+        lowest = min(*thresholds.tolist(), MEASURING_THRESHOLD if format == "coco" else 1.0)
+        detector = Detector(changed(detector.cfg, {_SCORE_KEY: lowest}), detector.class_names)
+
+    writer = (
+        WRITERS[format](folder, files, detector.class_names) if folder and not targets else None
+    )
+    if coco_ids is not None and isinstance(writer, CocoWriter):
+        writer.use_ids_of(Path(coco_ids).expanduser())
+    with ExitStack() as stack:
+        add = None
+        if writer:
+            stack.enter_context(writer.writing())
+        elif folder:
+            write = stack.enter_context(outputs.writing_text(folder / PREDICTIONS))
+            add = stack.enter_context(listing(write))
+        job = _Job(detector, thresholds, targets, outputs, writer)
+        for entry in stack.enter_context(closing(job.entries(files))):
+            if add:
                 add(entry)
-                yield entry
+            yield entry
 
 
-def _is_video(file: Path) -> bool:
-    return file.suffix.lower() in VIDEO_SUFFIXES
+def _require_options(
+    out: str | Path | None, format: str, threshold: float | str | None, coco_ids: str | Path | None
+) -> None:
+    if format not in ("json", *WRITERS):
+        raise InputError(f"There is no format {format!r}. Use json, {', '.join(WRITERS)}.")
+    if format != "json" and out is None:
+        raise InputError(f"A {format} dataset needs a folder to be written to. Give --out.")
+    if coco_ids is not None and format != "coco":
+        raise InputError("--coco-ids is for --format coco.")
+    if threshold not in (None, "auto") and (
+        isinstance(threshold, str) or not 0 <= (threshold or 0) <= 1
+    ):
+        raise InputError(f"The threshold is {threshold!r}. Give a score from 0 to 1, or auto.")
+
+
+def _thresholds(
+    detector: Detector, threshold: float | str | None, format: str, model: str | Path
+) -> np.ndarray | None:
+    """Return the lowest score to list for each class, or None to follow the model's config."""
+    names = detector.class_names
+    if threshold is None and format == "json":
+        return None
+    if threshold not in (None, "auto"):
+        return np.full(len(names), threshold, float)
+    stored = detector.thresholds
+    if threshold == "auto" and not stored:
+        raise InputError(
+            f"{model} has no stored thresholds. Give a number, or pick them on labelled images "
+            "with `ilod eval MODEL DATA --save-thresholds`."
+        )
+    if not stored:
+        say(f"Labelling the detections from score {CONFIDENT}, as the model has no thresholds.")
+    elif missing := [name for name in names if name not in stored]:
+        logger.warning("These have no threshold, and take %s: %s", CONFIDENT, ", ".join(missing))
+    return threshold_array(stored, names)
 
 
 def _targets(files: dict[Path, Path], out: Path, outputs: OwnFiles) -> dict[Path, Path]:
     """Choose a path for each drawing. Raise at once if one would replace a user's file."""
     taken, targets = {file.resolve() for file in files}, {}
     for file, name in files.items():
-        needs_mp4 = _is_video(file) and file.suffix.lower() != ".mp4"
+        needs_mp4 = is_video(file) and file.suffix.lower() != ".mp4"
         targets[file] = target = out / (f"{name}.mp4" if needs_mp4 else name)
         if target.resolve() in taken:  # By an input, or by another input's drawing.
             raise InputError(f"{target} would be written over. Choose another folder for --out.")
@@ -134,16 +189,17 @@ def _failure(error: InputError) -> Entry:
 
 @dataclass
 class _Job:
-    """Detects in files, and draws the detections in those that have a target."""
+    """Detects in files. It draws in those that have a target, and gives all to any `writer`."""
 
     detector: Detector
+    thresholds: np.ndarray | None  # For each class, the lowest score to list and draw.
     targets: dict[Path, Path]
     outputs: OwnFiles
-    min_drawn_score: float
+    writer: DatasetWriter | None
 
     def entries(self, files: dict[Path, Path]) -> Generator[Entry, None, None]:
-        for is_video, group in groupby(files, _is_video):
-            for file, entry in (self._videos if is_video else self._images)(list(group)):
+        for are_videos, group in groupby(files, is_video):
+            for file, entry in (self._videos if are_videos else self._images)(list(group)):
                 yield {"file": files[file].as_posix()} | entry
 
     def _images(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
@@ -156,7 +212,8 @@ class _Job:
                     except InputError as error:
                         entries[file] = _failure(error)
                 instances = self.detector(list(images.values()))
-                entries |= dict(zip(images, map(self._describe, instances), strict=True))
+                for (file, pixels), own in zip(images.items(), instances, strict=True):
+                    entries[file] = self._record(file, None, pixels, own)
                 if self.targets:
                     list(pool.map(self._save, map(self._draw, images.values(), instances), images))
                 yield from ((file, entries[file]) for file in chunk)
@@ -168,8 +225,7 @@ class _Job:
             except InputError as error:
                 yield file, _failure(error)
                 continue
-            for index, entry in enumerate(self._frames(video)):
-                yield file, {"frame": index} | entry
+            yield from ((file, entry) for entry in self._frames(video))
             try:
                 video.require_whole()
             except InputError as error:
@@ -180,17 +236,34 @@ class _Job:
             if self.targets:
                 temporary = stack.enter_context(self.outputs.writing(self.targets[video.path]))
                 write = stack.enter_context(video.copy_to(temporary))
+            indices = count()
             for frames in _chunks(track(video, video.path.name)):
                 for frame, instances in zip(frames, self.detector(frames), strict=True):
                     if self.targets:
                         write(np.asarray(self._draw(frame, instances)))
-                    yield self._describe(instances)
+                    yield self._record(video.path, next(indices), frame, instances)
 
     def _save(self, drawing: Image.Image, file: Path) -> None:
         with self.outputs.writing(self.targets[file]) as temporary:
             drawing.save(temporary, quality=90)
 
-    def _describe(self, instances: Instances) -> Entry:
+    def _record(
+        self, file: Path, frame: int | None, pixels: np.ndarray, instances: Instances
+    ) -> Entry:
+        """Return the entry of an image or a frame, and add it to the dataset if there is one."""
+        detections = listed = self._describe(instances)
+        if self.thresholds is not None:
+            listed = list(compress(detections, self._is_sure(instances).tolist()))
+        if self.writer:
+            self.writer.add(file, frame, pixels, listed, detections)
+        return ({} if frame is None else {"frame": frame}) | {"detections": listed}
+
+    def _is_sure(self, instances: Instances) -> torch.Tensor:
+        if self.thresholds is None:
+            return instances.scores >= CONFIDENT
+        return instances.scores >= torch.from_numpy(self.thresholds)[instances.pred_classes]
+
+    def _describe(self, instances: Instances) -> list[dict[str, Any]]:
         detections = []
         for row, box in enumerate(instances.pred_boxes.tensor.tolist()):
             detection = {
@@ -204,8 +277,8 @@ class _Job:
                 keypoints = instances.pred_keypoints[row].double()
                 detection["keypoints"] = keypoints.round(decimals=3).tolist()
             detections.append(detection)
-        return {"detections": detections}
+        return detections
 
     def _draw(self, pixels: np.ndarray, instances: Instances) -> Image.Image:
-        shown = instances[instances.scores >= self.min_drawn_score]
+        shown = instances[self._is_sure(instances)]
         return draw_instances(pixels, shown, self.detector.class_names)

@@ -9,10 +9,13 @@ from detectron2.utils import comm
 
 from ..data.loaders import registered_records
 from ..evaluation.detections import Detections, GroundTruth
+from ..evaluation.matching import Matching
+from ..evaluation.precision_recall import threshold_array
 from ..evaluation.retention import Comparison
 from ..experiment.results import Results
 from ..experiment.run import run
 from ..experiment.training import Training
+from ..report.examples import save_examples
 from ..report.images import save_regressions
 from ..report.page import write_report
 from ..utils.ownership import OwnFiles
@@ -32,7 +35,7 @@ def publish(folder: Path, results: Results, trainings: Sequence[Training] = ()) 
         folder: the run's folder.
         results: what to save. Without any scores there is no page.
         trainings: a protocol's evaluated steps. The images that changed most between the first
-            and the last are drawn for the page.
+            and the last are drawn for the page, and so are examples of the last step's classes.
 
     Returns:
         The contents of results.json, with the paths of that "file" and of any "report".
@@ -44,6 +47,9 @@ def publish(folder: Path, results: Results, trainings: Sequence[Training] = ()) 
         ground_truth, num_old = GroundTruth.of(records), len(first.class_names)
         comparison = Comparison.of(before, after, ground_truth, labelled=True, num_old=num_old)
         results.regressions = save_regressions(folder, records, comparison, last.class_names)
+        names = last.class_names
+        matching = Matching.of(after, ground_truth).above(threshold_array({}, names))
+        results.examples = save_examples(folder, records, matching, names, results.taught_classes)
     saved = results.save(folder / "results.json")
     if results.steps:
         saved["report"] = str(OwnFiles().free_name(folder / "report.html"))

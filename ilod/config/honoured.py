@@ -26,6 +26,7 @@ _LEARNING = ["MODEL.*_TRAIN", "MODEL.*LOSS*", "MODEL.*SMOOTH_L1*", "MODEL.BACKBO
 # The keys that each command uses, for the commands that do not train.
 _USED = {
     "export": _EXPORTING,
+    "edit": _EXPORTING,
     "predict": _DETECTING,
     "eval": [*_DETECTING, "ILOD.PROTOCOL.AP_RULE"],
     "analyze": [*_DETECTING, "INPUT.M*_TRAIN"],
@@ -42,7 +43,7 @@ def require_honoured(command: str, keys: Iterable[str], cfg: CfgNode) -> None:
     """Refuse a setting that would have no effect.
 
     Args:
-        command: "train", "add", "run", "eval", "predict", "export" or "analyze".
+        command: "train", "add", "run", "eval", "predict", "export", "edit" or "analyze".
         keys: those that the user has set.
         cfg: the config with them applied.
 

@@ -12,13 +12,18 @@ import numpy as np
 
 from ..errors import InputError
 
-__all__ = ["VIDEO_SUFFIXES", "Video"]
+__all__ = ["VIDEO_SUFFIXES", "Video", "is_video"]
 
 VIDEO_SUFFIXES = ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"
 
 _SLACK = 1.5  # In frames. Lengths are rounded, and time stamps may start one frame late.
 _RETRIES = 1000  # How many frames past a damaged one are tried.
 _SEGMENT = b"\x18\x53\x80\x67"  # The element that holds all of a Matroska or WebM file.
+
+
+def is_video(path: Path) -> bool:
+    """Return whether a file's name is that of a video."""
+    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 class Video:

@@ -4,6 +4,7 @@ import numpy as np
 
 from .ap import first_claims
 from .detections import Detections, GroundTruth, best_overlap
+from .retention import CONFIDENT
 
 __all__ = ["error_breakdown"]
 
@@ -16,7 +17,8 @@ def error_breakdown(
     """Count the misses and the false detections by their cause.
 
     A class with n objects is scored on its n best detections, as by Hoiem et al. (2012), so that
-    no score threshold is needed. An object is "found", "missed_by_rpn" if `unproposed`, or else
+    no score threshold is needed. An object is "found"; or has a "wrong_class", if such a detection
+    or a confident one gives it another class; or is "missed_by_rpn" if `unproposed`, or else
     "missed_by_head". A false detection is "badly_placed" on an object of its own class (or repeats
     one), "confused_with_old" or "confused_with_new" on another object, or "on_background".
 
@@ -31,11 +33,15 @@ def error_breakdown(
     """
     detections = detections[np.lexsort((-detections.scores, detections.classes))]
     iou, nearest = best_overlap(detections, ground_truth, same_class=True)
-    detections = detections[~np.append(~ground_truth.ordinary, False)[nearest] | (iou <= 0.5)]
+    counted = ~np.append(~ground_truth.ordinary, False)[nearest] | (iou <= 0.5)
+    detections, iou = detections[counted], iou[counted]
     size = max(detections.classes.max(initial=0), ground_truth.classes.max(initial=0)) + 1
     counts = np.bincount(ground_truth.classes[ground_truth.ordinary], minlength=size)
     rank = np.arange(len(detections)) - np.searchsorted(detections.classes, detections.classes)
-    detections = detections[rank < counts[detections.classes]]
+    is_best = rank < counts[detections.classes]
+    # A class that is not labelled here has no best detections, but can still take an object.
+    rivals = detections[(is_best | (detections.scores >= CONFIDENT)) & (iou <= 0.5)]
+    detections = detections[is_best]
     if not ground_truth.ordinary.any():
         return {}
 
@@ -46,10 +52,14 @@ def error_breakdown(
     misplaced = ~hit & (own_iou >= _TOUCHING) & ((own_iou > 0.5) | (own_iou >= overlap))
     confused = ~hit & ~misplaced & (overlap >= _TOUCHING)
     on_old = ground_truth.classes[nearest] < num_old
+    rivals = rivals[np.argsort(rivals.image, kind="stable")]
+    is_mistaken = ~is_detected & (best_overlap(ground_truth, rivals)[0] > 0.5)
+    is_missed = ~is_detected & ~is_mistaken
     of_objects = {
         "found": is_detected,
-        "missed_by_rpn": ~is_detected & unproposed,
-        "missed_by_head": ~is_detected & ~unproposed,
+        "wrong_class": is_mistaken,
+        "missed_by_rpn": is_missed & unproposed,
+        "missed_by_head": is_missed & ~unproposed,
     }
     of_detections = {
         "badly_placed": misplaced,

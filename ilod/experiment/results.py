@@ -5,12 +5,12 @@ of the file. Reading results does not load PyTorch.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..checkpoint.version import FORMAT_VERSION
 from ..errors import InputError
@@ -18,16 +18,21 @@ from ..utils.files import printable_json, write_json
 from ..utils.ownership import numbered
 
 __all__ = [
+    "MIN_DETECTIONS",
+    "ClassScores",
+    "Example",
     "Regression",
     "Results",
     "Retention",
     "Scores",
     "StepScores",
     "add_forgetting",
+    "best_supported",
     "is_enough",
 ]
 
 _MIN_OBJECTS, _MIN_IMAGES = 10, 3
+MIN_DETECTIONS = 10  # With fewer, a class's retention is not judged by itself.
 
 
 class _Schema(BaseModel):
@@ -45,6 +50,11 @@ class Support(_Schema):
     images: int
     intervals: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]]
 
+    @property
+    def is_enough(self) -> bool:
+        """Whether an AP with this support is worth reporting."""
+        return is_enough(self.objects, self.images)
+
 
 class Evidence(_Schema):
     """The support of the means over all, the old and the new classes, and of each class."""
@@ -55,16 +65,46 @@ class Evidence(_Schema):
     per_class: dict[str, Support]
 
 
-class ClassScores(_Schema):
-    """The AP of one class. "AP" is the mean over IoU 0.5 to 0.95."""
+class _Metrics(_Schema):
+    """The figures of a class, or their means. "AP" is the mean over IoU 0.5 to 0.95."""
 
     AP50: float | None
     AP50_all_point: float | None = None
     AP75: float | None = None
     AP: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    F1: float | None = None
+    forgetting: float | None = None  # The fall of AP50 from its best at any earlier step.
 
 
-class Scores(ClassScores):
+class ClassScores(_Metrics):
+    """The scores of one class. Its precision, recall, F1 and counts are those at `threshold`."""
+
+    threshold: float | None = None
+    found: int | None = None
+    false: int | None = None
+    best_threshold: float | None = None  # The one that would give `best_F1` on these images.
+    best_F1: float | None = None
+
+
+class Confusion(_Schema):
+    """Counts by true class in the rows, and by detected class in the columns.
+
+    Both follow `classes`, and end with one more entry for the background.
+    """
+
+    classes: list[str]
+    counts: list[list[int]]
+
+    @model_validator(mode="after")
+    def _require_square(self) -> Self:
+        if {len(self.counts), *map(len, self.counts)} != {len(self.classes) + 1}:
+            raise ValueError("there must be a row and a column for each class and the background")
+        return self
+
+
+class Scores(_Metrics):
     """One model's mAP on one dataset. "Old" classes are the base's, and "new" ones all others."""
 
     AP50_old: float | None = None
@@ -75,12 +115,34 @@ class Scores(ClassScores):
     AP_new: float | None = None
     mask_AP50: float | None = None
     mask_AP: float | None = None
-    forgetting: float | None = None
     ap_rule: Literal["voc", "coco"] = "voc"
     proposals: str | None = None  # The source of a Fast R-CNN's proposals.
     per_class: dict[str, ClassScores]
     errors: dict[str, dict[str, float]] = {}  # As `error_breakdown` returns them.
-    evidence: Evidence | None = None  # Version 1 has none.
+    evidence: Evidence | None = None  # Version 1 has none, and nor has it the fields below.
+    # Where the thresholds behind precision, recall, F1 and the confusion matrix are from.
+    thresholds: Literal["default", "stored", "picked here"] = "default"
+    pr_curves: dict[str, list[float]] = {}  # The precision at recalls of 0, 1, ... 100%.
+    confusion: Confusion | None = None
+
+    @property
+    def scored_classes(self) -> list[str]:
+        """The classes that have an AP."""
+        return [name for name, scores in self.per_class.items() if scores.AP50 is not None]
+
+    def class_ap(self, name: str) -> float | None:
+        """Return the AP50 of a class, or None if the model or the labels lack the class."""
+        return self.per_class[name].AP50 if name in self.per_class else None
+
+    def objects(self, name: str) -> int:
+        """Return the number of a class's objects, or 0 if that was not recorded."""
+        support = self.support("AP50", name)
+        return support.objects if support else 0
+
+    def is_supported(self, name: str) -> bool:
+        """Return whether a class has an AP, and is not known to have too few objects for it."""
+        support = self.support("AP50", name)
+        return self.class_ap(name) is not None and (support is None or support.is_enough)
 
     def support(self, key: str, name: str | None = None) -> Support | None:
         """Return the support of a mean such as "AP50_new" or, given its `name`, of a class."""
@@ -88,6 +150,11 @@ class Scores(ClassScores):
             return None
         if name is not None:
             return self.evidence.per_class.get(name)
+        if key == "forgetting":
+            own = [x for x, scores in self.per_class.items() if scores.forgetting is not None]
+            if parts := [self.evidence.per_class[x] for x in own if x in self.evidence.per_class]:
+                objects, images = sum(x.objects for x in parts), max(x.images for x in parts)
+                return Support(objects=objects, images=images, intervals={})
         if key.endswith(("_old", "forgetting")):
             return self.evidence.old
         return self.evidence.new if key.endswith("_new") else self.evidence.all
@@ -99,8 +166,8 @@ class Scores(ClassScores):
         """
         scores = self.model_copy(deep=True)
         for key in self.model_fields_set:
-            support = scores.support(key) if "AP" in key or key == "forgetting" else None
-            if support and not is_enough(support.objects, support.images):
+            support = scores.support(key) if "AP" in key or key in _Metrics.model_fields else None
+            if support and not support.is_enough:
                 setattr(scores, key, None)
                 support.intervals = {}
         return scores
@@ -112,14 +179,20 @@ class _Step(_Schema):
     dataset: str
     folder: str | None = None  # The model folder, relative to the results file.
     weights: str | None = None  # A checkpoint that was evaluated in place of the step's model.
+    images_hash: str | None = None  # Of the content of the images, for `train` and `add`.
 
 
 class StepScores(Scores, _Step):
-    """The scores of one step of a protocol on one dataset."""
+    """The scores of one step on one dataset. A model's first training is its step 0."""
+
+    def is_on_same_objects(self, other: "StepScores", name: str) -> bool:
+        """Return whether a class's AP here and in `other` can be compared."""
+        mine, others = ((x.images_hash, x.ap_rule, x.objects(name)) for x in (self, other))
+        return self.images_hash is not None and mine == others
 
 
 class ClassRetention(_Schema):
-    """How many of the old model's detections the new one kept; see `Comparison.retention`."""
+    """How many of the previous model's detections the new one kept; see `Comparison.retention`."""
 
     retention: float | None
     detections: int
@@ -128,7 +201,7 @@ class ClassRetention(_Schema):
 
 
 class Retention(ClassRetention):
-    """The retention over all the old classes, and that of each."""
+    """The retention over all the earlier classes, and that of each."""
 
     pictures: int  # The number of images. Stored files have it under this name.
     trial: bool = False  # It was measured on a second model, trained without those images.
@@ -146,8 +219,22 @@ class Regression(_Schema):
     after: str
 
 
+class Example(_Schema):
+    """A crop of a detection or of a missed object, whose image lies beside the results file."""
+
+    name: str  # The class.
+    kind: Literal["right", "missed", "false"]
+    file: str  # The name of the image that it is cut from.
+    image: str
+    score: float | None = None
+    other: str | None = None  # The class that a miss was taken for, or a false detection lies on.
+
+
 class Results(_Schema):
-    """The contents of results.json, which has an entry in `steps` for each step and dataset."""
+    """The contents of results.json, which has an entry in `steps` for each step and dataset.
+
+    After `ilod add`, those steps are the previous and the new model, scored on the same images.
+    """
 
     format_version: int = FORMAT_VERSION
     method: str | None
@@ -157,6 +244,37 @@ class Results(_Schema):
     steps: list[StepScores]
     retention: Retention | None = None
     regressions: list[Regression] = []
+    examples: list[Example] = []
+    # Only `train`, `add` and `edit` set the fields from here on, and `class_names`.
+    new_classes: list[str] | None = None  # Those that this training added.
+    known_classes: list[str] = []  # Those that the model had, and that it was given labels of.
+    shortfalls: dict[str, str] = {}  # How the model fails "min_ap" and "min_retention", if it does.
+    lineage: list[str] = []  # A hash of each model that led to this one, and lastly of this one.
+    history: list[StepScores] = []  # The earlier steps, as they were scored in their time.
+
+    @property
+    def last_steps(self) -> list[StepScores]:
+        """The last step's scores on each dataset."""
+        return [step for step in self.steps if step.step == self.steps[-1].step]
+
+    @property
+    def taught_classes(self) -> list[str]:
+        """The classes that the last step added or, if it added none, was given labels of."""
+        if self.new_classes is None:
+            return self.steps[-1].new_classes if self.steps else []
+        return self.new_classes or self.known_classes
+
+    def fall(self, step: StepScores, name: str) -> float | None:
+        """Return a class's forgetting at one of the steps, even if version 0.1.0 left it out."""
+        if (ap := step.class_ap(name)) is None:
+            return None
+        if (stated := step.per_class[name].forgetting) is not None or step not in self.steps:
+            return stated
+        ordered = sorted(self.steps, key=lambda x: x.step)
+        count, index = len(self.last_steps), ordered.index(step)
+        earlier = [x.class_ap(name) for x in ordered[index % count : index : count]]
+        known = [value for value in earlier if value is not None]
+        return max(known) - ap if known else None
 
     @field_validator("format_version")
     @classmethod
@@ -201,14 +319,33 @@ def is_enough(objects: int, images: int) -> bool:
     return objects >= _MIN_OBJECTS and images >= _MIN_IMAGES
 
 
-def add_forgetting(steps: Sequence[Scores]) -> None:
-    """Set each step's `forgetting`: the mean fall of the earlier classes from their best AP50."""
-    best: dict[str, float] = {}
+_AnyScores = TypeVar("_AnyScores", bound=Scores)
+
+
+def best_supported(sets: Sequence[_AnyScores], name: str) -> _AnyScores | None:
+    """Of a model's scores on several datasets, return those with most objects of a class."""
+    scored = [scores for scores in sets if scores.class_ap(name) is not None]
+    return max(scored, key=lambda scores: scores.objects(name), default=None)
+
+
+def add_forgetting(steps: Sequence[Scores], bests: Mapping[str, float] | None = None) -> None:
+    """Set `forgetting`: each earlier class's fall from its best AP50, and each step's mean fall.
+
+    Args:
+        steps: one model's scores on one dataset, in the order of its steps.
+        bests: the best AP50 by class, from any steps before these.
+    """
+    best = dict(bests or {})
     for step in steps:
-        current = {name: ap.AP50 for name, ap in step.per_class.items() if ap.AP50 is not None}
-        falls = [best[name] - ap for name, ap in current.items() if name in best]
+        falls = []
+        for name, scores in step.per_class.items():
+            if scores.AP50 is None:
+                continue
+            if name in best:
+                scores.forgetting = best[name] - scores.AP50
+                falls.append(scores.forgetting)
+            best[name] = max(scores.AP50, best.get(name, scores.AP50))
         step.forgetting = fmean(falls) if falls else None
-        best |= {name: max(ap, best.get(name, ap)) for name, ap in current.items()}
 
 
 def _is_free_for_results(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from copy import copy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +23,15 @@ class Format(NamedTuple):
     """An export format: the packages that it needs, and how to write and run a file."""
 
     packages: tuple[str, ...]
-    write: Callable[[ExportableModel, Tensor, Sequence[str], Path], None]
+    write: Callable[
+        [ExportableModel, Tensor, Mapping[str, list], Path], None
+    ]  # With metadata, by name.
     run: Callable[[Path, Tensor, Tensor], OutputTensors]  # Takes a file, an image and a threshold.
 
 
-def _write_onnx(detector: ExportableModel, image: Tensor, names: Sequence[str], path: Path) -> None:
+def _write_onnx(
+    detector: ExportableModel, image: Tensor, metadata: Mapping[str, list], path: Path
+) -> None:
     import onnx
 
     if "keypoints" in detector.output_names:
@@ -45,7 +49,7 @@ def _write_onnx(detector: ExportableModel, image: Tensor, names: Sequence[str], 
         dynamo=False,  # torch.export stops at Detectron2's data-dependent shapes.
     )
     model = onnx.load_from_string(content.getvalue())
-    onnx.helper.set_model_props(model, {"class_names": json.dumps(list(names))})
+    onnx.helper.set_model_props(model, {key: json.dumps(x) for key, x in metadata.items()})
     onnx.save(model, path, format="protobuf")
 
 
@@ -65,11 +69,11 @@ def _run_onnx(path: Path, image: Tensor, threshold: Tensor) -> OutputTensors:
 
 
 def _write_script(
-    detector: ExportableModel, image: Tensor, names: Sequence[str], path: Path
+    detector: ExportableModel, image: Tensor, metadata: Mapping[str, list], path: Path
 ) -> None:
     traced = torch.jit.trace(detector, image, strict=False, check_trace=False)
     content = io.BytesIO()
-    torch.jit.save(traced, content, {"class_names.json": json.dumps(list(names))})
+    torch.jit.save(traced, content, {f"{key}.json": json.dumps(x) for key, x in metadata.items()})
     # The debug records are the tracer's stack frames, with this machine's paths in them.
     with zipfile.ZipFile(content) as source, zipfile.ZipFile(path, "w") as target:
         for member in source.infolist():

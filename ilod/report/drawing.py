@@ -76,11 +76,15 @@ def draw(
             _dashed_rectangle(pen, rectangles[i], class_colour(classes[i]), width)
         else:
             pen.rectangle(rectangles[i], outline=class_colour(classes[i]), width=width)
-    for i in order:  # The names come after all the lines, so that no line crosses one.
+    texts = {}
+    places: dict[int, Box] = {}
+    for i in order[::-1]:  # The most confident get the first choice.
         name = class_names[classes[i]]
         score = "" if scores is None else f" {np.asarray(scores)[i]:.0%}"
-        text = letter(f"lost: {name}" if is_lost[i] else name + score, font_size)
-        _tag(image, text, rectangles[i], classes[i], is_lost[i])
+        texts[i] = letter(f"lost: {name}" if is_lost[i] else name + score, font_size)
+        places[i] = _place(texts[i].size, rectangles[i], image.size, rectangles, [*places.values()])
+    for i in order:  # The names come after all the lines, so that no line crosses one.
+        _tag(image, texts[i], places[i], classes[i], is_lost[i])
     return image
 
 
@@ -95,10 +99,36 @@ def _dashed_rectangle(pen: ImageDraw.ImageDraw, box: Box, colour: Colour, width:
             pen.rectangle((x, y, x + inset, min(y + dash - 1, y1)), fill=colour)
 
 
-def _tag(image: Image.Image, mask: Image.Image, box: Box, label: int, hollow: bool) -> None:
-    """Put a name above its box, or inside it at the top of the image."""
-    x = max(min(box[0], image.width - mask.width), 0)
-    y = box[1] - mask.height if box[1] >= mask.height else box[1]
+def _place(
+    size: tuple[int, int], box: Box, limits: tuple[int, int], boxes: list[Box], tags: list[Box]
+) -> Box:
+    """Find room for a name at an edge of its box, clear of other names and of small objects.
+
+    Args:
+        size: the name's width and height.
+        box: the box that it names.
+        limits: the image's width and height.
+        boxes: all the boxes in the image.
+        tags: the names that have been placed.
+    """
+    (width, height), (x0, y0, x1, y1) = size, box
+    rows = y0 - height, y1 + 1, y0, y1 + 1 - height
+    starts = [(x, y) for y in rows for x in (x0, x1 + 1 - width)]
+    starts += [(x, y) for y in rows[2:] for x in (x1 + 1, x0 - width)]
+    corners = np.array(starts).clip(0, np.subtract(limits, size).clip(0))
+    places, others = np.hstack([corners, corners + size]), np.array([*boxes, *tags])
+    sides = np.minimum(places[:, None, 2:], others[:, 2:]) - np.maximum(
+        corners[:, None], others[:, :2]
+    )
+    covered = sides.clip(0).prod(2) / (others[:, 2:] - others[:, :2]).prod(1).clip(1)
+    covered[:, len(boxes) :] *= 10  # A covered name is lost, but an object can still be made out.
+    # The usual place, above the box, is given up only for a clearly better one.
+    return tuple(places[(covered.sum(1) + 0.005 * np.arange(len(places))).argmin()].tolist())
+
+
+def _tag(image: Image.Image, mask: Image.Image, place: Box, label: int, hollow: bool) -> None:
+    """Write a name on its class's colour, or on white if it is `hollow`."""
+    x, y = place[:2]
     colour = class_colour(label)
     is_dark = np.dot(colour, (0.299, 0.587, 0.114)) < 135
     area = x, y, x + mask.width - 1, y + mask.height - 1

@@ -48,9 +48,9 @@ def draw_detections(
     return draw(pixels, boxes, shown.classes, shown.scores, class_names=class_names, dashed=dashed)
 
 
-def save_image(image: Image.Image, path: Path) -> Path:
+def save_image(image: Image.Image, path: Path, outputs: OwnFiles | None = None) -> Path:
     """Save an image and return its path, which is numbered if a user's file is at `path`."""
-    outputs = OwnFiles()
+    outputs = outputs or OwnFiles()
     path = outputs.free_name(path)
     if comm.is_main_process():
         with outputs.writing(path) as temporary:

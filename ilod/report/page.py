@@ -13,9 +13,10 @@ from PIL import Image
 from ..errors import InputError
 from ..utils.files import encode, replacing, write_bytes
 from ..utils.ownership import OwnFiles, sealed
-from . import charts, tables
+from . import charts, confusion, tables
 from .formats import as_csv, as_latex, as_markdown
 from .series import Run, Series, group_runs, read_runs
+from .verdict import verdict
 
 __all__ = ["write_report"]
 
@@ -69,6 +70,7 @@ def _as_page(series: Sequence[Series]) -> str:
         lstrip_blocks=True,
     )
     environment.globals |= {"charts": charts, "tables": tables, "embed": _embed, "Counter": Counter}
+    environment.globals |= {"verdict": verdict, "confusion": confusion}
     runs: dict[Path, tuple[str, Run]] = {}
     for one in series:
         for run in one.runs:  # A file with several test sets is in several series, but shown once.

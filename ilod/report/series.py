@@ -34,11 +34,18 @@ def estimate(values: Iterable[float | None]) -> Estimate | None:
 
 
 class Run(NamedTuple):
-    """A results file, and its steps on one of its test sets."""
+    """A results file, and its model's steps on one of its test sets."""
 
     file: Path  # Absolute, with no links.
     results: Results
-    steps: list[StepScores]
+    steps: list[StepScores]  # Those of its history first, which may be on other images.
+
+    @property
+    def steps_on_other_images(self) -> list[int]:
+        """Return the numbers of the earlier steps that are not known to share the last's images."""
+        last = self.steps[-1].images_hash
+        earlier = [x for x in self.steps[:-1] if x in self.results.history]
+        return [x.step for x in earlier if last is None or x.images_hash != last]
 
 
 @dataclass
@@ -56,9 +63,9 @@ class Series:
     @property
     def class_names(self) -> list[str]:
         """Return the classes that some step has an AP for, or all of them if none has."""
-        scores = [item for step in self.steps for item in step.per_class.items()]
-        scored = {name for name, score in scores if score.AP50 is not None}
-        return [name for name in dict(scores) if name in scored or not scored]
+        names = dict.fromkeys(name for step in self.steps for name in step.per_class)
+        scored = {name for step in self.steps for name in step.scored_classes}
+        return [name for name in names if name in scored or not scored]
 
     def seeds(self, index: int) -> list[StepScores]:
         """Return every seed's scores at a position in `steps`."""
@@ -69,12 +76,12 @@ class Series:
         return estimate(x.per_class[name].AP50 for x in self.seeds(index) if name in x.per_class)
 
     def changes(self) -> list[tuple[str, float]]:
-        """Return each class's AP50 at the last step minus its first known one, the worst first."""
+        """Return each class's AP50 at the last step minus its best before, the worst first."""
         changes = []
         for name in self.class_names:
-            *earlier, last = (self.class_ap(index, name) for index in range(len(self.steps)))
-            if last and (first := next(filter(None, earlier), None)):
-                changes.append((name, last.mean - first.mean))
+            falls = (run.results.fall(run.steps[-1], name) for run in self.runs)
+            if fall := estimate(falls):
+                changes.append((name, -fall.mean))
         return sorted(changes, key=lambda change: change[1])
 
 
@@ -83,18 +90,36 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
     Args:
         paths: each is a results file, a run's folder, or a folder somewhere above several runs.
+            A model that another of them grew from is shown only as a step of that one.
     """
     if not paths:
         raise InputError("Name at least one run to report on.")
     runs = []
     for file in dict.fromkeys(file.resolve() for path in paths for file in _find_results(path)):
         results = Results.load(file)
-        if not results.steps:
-            raise InputError(f"{file} has no scores to report on.")
         # Every step has an entry for each test set, in the same order.
-        num_datasets = sum(step.step == results.steps[0].step for step in results.steps)
-        runs += [Run(file, results, results.steps[i::num_datasets]) for i in range(num_datasets)]
+        steps = sorted(results.steps, key=lambda step: step.step)
+        count = len(results.last_steps) or 1
+        runs += [Run(file, results, _line(results, steps[i::count])) for i in range(count)]
+    scored = [run.results.lineage for run in runs if run.steps]
+    ancestors = {tuple(lineage[:end]) for lineage in scored for end in range(1, len(lineage))}
+    runs = [run for run in runs if tuple(run.results.lineage) not in ancestors]
+    if unscored := [run.file for run in runs if not run.steps]:
+        raise InputError(f"{unscored[0]} has no scores to report on.")
     return runs
+
+
+def _line(results: Results, own: list[StepScores]) -> list[StepScores]:
+    """Return one entry for each of a model's steps: of `own` where it has any AP, or else older."""
+    line = {step.step: step for step in own}
+    images = own[-1].images_hash if own else None
+    for number in {step.step for step in results.history}:
+        if number not in line or not line[number].scored_classes:
+            entries = (step for step in results.history if step.step == number)
+            line[number] = max(
+                entries, key=lambda x: (len(x.scored_classes), x.images_hash == images)
+            )
+    return [line[number] for number in sorted(line)]
 
 
 def _find_results(path: Path) -> list[Path]:
@@ -114,7 +139,7 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
     # Runs with the same seed differ in something else, as in an ablation, so they are kept apart.
     for key in (lambda run: _SEED.sub("seed*", str(run.file))), id:
         groups = [part for group in groups for part in _split_repeated_seeds(group, key)]
-    series = [Series(group[0].results.method or "given weights", group) for group in groups]
+    series = [Series(_method(group[0].results), group) for group in groups]
 
     root = Path(os.path.commonpath([run.file.parent for run in runs]))
     details: list[Callable[[Series], str]] = [  # These tell apart the series of one method.
@@ -129,6 +154,10 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
             if alike[one.name, detail(one)] < counts[one.name]:
                 one.name += f" ({detail(one)})"
     return series
+
+
+def _method(results: Results) -> str:
+    return results.method or ("base" if results.class_names else "given weights")
 
 
 def _folder(series: Series, root: Path) -> str:

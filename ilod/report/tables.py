@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..experiment.results import Retention, Scores
+from ..experiment.results import Results, Retention, Scores, StepScores, best_supported
 from .series import Estimate, Series, estimate
 
 __all__ = [
@@ -14,15 +14,19 @@ __all__ = [
     "class_table",
     "error_table",
     "metric_table",
+    "outcome_table",
+    "precision_table",
     "retention_notes",
     "retention_table",
     "series_models",
     "summary_table",
+    "threshold_cell",
 ]
 
 # Each of these maps the keys of the results to column headings.
 _ERRORS = {
     "found": "found",
+    "wrong_class": "wrong class",
     "missed_by_rpn": "no proposal",
     "missed_by_head": "low score",
     "badly_placed": "misplaced",
@@ -32,6 +36,13 @@ _ERRORS = {
 }
 _METRICS = {"AP50": "AP50", "AP50_all_point": "AP50, all-point", "AP75": "AP75", "AP": "AP50 to 95"}
 _MEANS = {"AP50_old": "old", "AP50_new": "new", "AP50": "all", "AP50_all_point": "all-point"}
+_GROUPS = {"AP50_old": "mean of old", "AP50_new": "mean of new", "AP50": "mean of all"}
+_RATES = "precision", "recall", "F1"
+_THRESHOLDS = {
+    "default": "score 0.5, as the model has no thresholds",
+    "stored": "the thresholds that were picked on the model's validation images, or else 0.5",
+    "picked here": "the thresholds with the best F1, which were picked on these same images",
+}
 _COCO_MEANS = {"AP_old": "AP old", "AP_new": "AP new", "AP": "AP all"}
 
 
@@ -66,8 +77,8 @@ class ScoredModel(NamedTuple):
             return cell(value)
         if value is None:
             return "too few" if key in self.seeds[0].model_fields_set else "n/a"
-        low, high = support.intervals[key.removesuffix("_old").removesuffix("_new")]
-        return f"{value} ({low:.0f}-{high:.0f})"
+        interval = support.intervals.get(key.removesuffix("_old").removesuffix("_new"))
+        return f"{value} ({interval[0]:.0f}-{interval[1]:.0f})" if interval else str(value)
 
     def objects(self) -> str | None:
         """Format the numbers of old and new objects behind the means, as "120 + 35"."""
@@ -94,6 +105,11 @@ def cell(value: Any) -> str:
     if value is None:
         return "n/a"
     return f"{value:.1f}" if isinstance(value, float) else str(value)
+
+
+def threshold_cell(threshold: float | None) -> str:
+    """Format a score threshold, which may be very near 1."""
+    return "n/a" if threshold is None else f"{threshold:.3f}"
 
 
 def ap_unit(*rules: str) -> str:
@@ -159,6 +175,68 @@ def metric_table(scores: Scores, where: str) -> Table:
     return Table(title, ["class", "objects", *(_METRICS[key] for key in keys)], rows)
 
 
+def precision_table(scores: Scores) -> Table:
+    """Tabulate precision, recall and F1, a row for each class that has objects, and their means."""
+    model, rows = ScoredModel("", [scores]), []
+    for name in scores.pr_curves:
+        own = scores.per_class[name]
+        counts = map(cell, (scores.objects(name), own.found, own.false))
+        rates = (model.score(key, name) for key in _RATES)
+        rows.append([name, threshold_cell(own.threshold), *counts, *rates])
+    if len(rows) > 1:
+        rows.append(["mean", "", "", "", "", *map(model.score, _RATES)])
+    title = f"Precision, recall and F1 (%, IoU 0.5) from {_THRESHOLDS[scores.thresholds]}"
+    return Table(title, ["class", "threshold", "objects", "found", "false", *_RATES], rows)
+
+
+def outcome_table(results: Results) -> Table:
+    """Tabulate what a `train` or `add` made of each class. An empty column is left out.
+
+    A class is shown on the dataset that has most of its objects, and the means on each dataset.
+    """
+    sets, rows = results.last_steps, []
+    previous = {x.dataset: x for x in results.steps if x not in sets}
+    shares = results.retention.per_class if results.retention else {}
+
+    def ap_cells(step: StepScores, key: str, name: str | None = None) -> dict[str, str]:
+        before, support = previous.get(step.dataset), step.support(key, name)
+        was = None  # Of the means, only that of the old classes covers the same ones as before.
+        if before and (name or key == "AP50_old" or not results.new_classes):
+            was = before.class_ap(name) if name else getattr(before, key)
+        return {
+            "dataset": step.dataset if len(sets) > 1 else "",
+            "objects": cell(support.objects) if support else "",
+            "before": "" if was is None else cell(was),
+            "AP50": ScoredModel("", [step]).score(key, name),
+        }
+
+    for name in results.class_names or ():
+        row = {"class": name}
+        if step := best_supported(sets, name):
+            own = step.per_class[name]
+            row |= ap_cells(step, "AP50", name) | {key: cell(getattr(own, key)) for key in _RATES}
+            row["threshold"] = threshold_cell(own.threshold)
+            if own.forgetting is not None and step.step > 1:  # Until then, "before" is the best.
+                row["forgetting"] = cell(own.forgetting)
+        if name in shares and shares[name].detections:
+            row["retention"] = f"{shares[name].retention:.0f} of {shares[name].detections}"
+        rows += [row] if len(row) > 1 else []
+    for step in sets:
+        keys = [key for key in _GROUPS if (support := step.support(key)) and support.objects]
+        for key in keys if len(keys) == len(_GROUPS) else ["AP50"]:
+            rows.append({"class": _GROUPS[key]} | ap_cells(step, key))
+
+    order = "class", "dataset", "objects", "before", "AP50", "forgetting", "precision", "recall"
+    header = [
+        key for key in (*order, "threshold", "retention") if any(row.get(key) for row in rows)
+    ]
+    title = "By class, in %"
+    if sets:
+        title = f"By class ({ap_unit(sets[0].ap_rule)}); AP50 has its 95% interval in brackets"
+    cells = [[row.get(key, "") for key in header] for row in rows]
+    return Table(title, header, cells)
+
+
 def error_table(models: Sequence[ScoredModel]) -> Table:
     """Tabulate the error breakdown, a row for each model's old classes and one for its new."""
     rows = []
@@ -173,14 +251,14 @@ def error_table(models: Sequence[ScoredModel]) -> Table:
 
 
 def retention_table(retention: Retention) -> Table:
-    """Tabulate the retention of each old class that has any detection, and that of all."""
+    """Tabulate the retention of each earlier class that has any detection, and that of all."""
     shares = [item for item in retention.per_class.items() if item[1].detections]
     rows = [
         [name, *map(cell, (x.detections, x.retention, x.taken_over, x.added))]
         for name, x in [*shares, ("all", retention)]
     ]
     images = f"{retention.pictures} image{'' if retention.pictures == 1 else 's'}"
-    title = f"Retention of the old model's confident detections, in {images} not trained on"
+    title = f"Retention of the previous model's confident detections, in {images} not trained on"
     return Table(title, ["class", "detections", "retention, %", "taken over", "added"], rows)
 
 
@@ -192,16 +270,16 @@ def retention_notes(retention: Retention) -> list[str]:
     ]
     if retention.mask_iou is not None:
         notes[0] += (
-            f" The kept masks have a mean IoU of {retention.mask_iou:.3f} with the old ones."
+            f" The kept masks have a mean IoU of {retention.mask_iou:.3f} with the previous ones."
         )
     if retention.trial:
         notes.append(
             "The saved model was trained on every image, so this is the retention of a trial model "
-            "that was trained without these. Pass --check with old images to measure the saved one."
+            "that was trained without these. Pass --check with others to measure the saved one."
         )
     if retention.unseen:
         notes.append(
-            f"Retention is unknown for {', '.join(retention.unseen)}: the old model detects none "
-            "in these images. Pass --check with images that show them."
+            f"Retention is unknown for {', '.join(retention.unseen)}: the previous model detects "
+            "none in these images. Pass --check with images that show them."
         )
     return notes

@@ -13,7 +13,7 @@ from .tables import ScoredModel, cell, class_table, error_table, summary_table
 
 __all__ = ["print_results", "print_table"]
 
-_FIGURE = re.compile(r"[\d. ()/+-]+|n/a|too few")
+_FIGURE = re.compile(r"[\d. ()/+-]+|n/a|too few|\d+ of \d+")
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -43,7 +43,7 @@ def print_results(runs: Sequence[dict[str, Any]]) -> None:
     ]
     if len(dict(steps)) < len(steps):
         steps = [(f"{name}, {step.dataset}", step) for name, step in steps]
-    scored = [[x for x, ap in step.per_class.items() if ap.AP50 is not None] for _, step in steps]
+    scored = [step.scored_classes for _, step in steps]
     steps = [pair for pair, names in zip(steps, scored, strict=True) if names] or steps
     models = [ScoredModel(name, [step]) for name, step in steps]
     last = max((step for _, step in steps), key=lambda step: step.step)

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
@@ -126,6 +126,12 @@ class OwnFiles:
                 with path.with_name(_LEDGER).open("ab") as ledger:
                     ledger.write(os.fsencode(f"{new}  {path.name}\n"))
                 hashes.add(new)
+
+    @contextmanager
+    def writing_text(self, path: Path) -> Iterator[Callable[[str], int]]:
+        """Do as `writing` does, but yield a function that takes the text a piece at a time."""
+        with self.writing(path) as temporary, temporary.open("wb") as file:
+            yield lambda text: file.write(encode(text))
 
 
 def numbered(path: Path) -> Iterator[Path]:

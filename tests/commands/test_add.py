@@ -9,11 +9,13 @@ import pytest
 import yaml
 from PIL import Image
 
+import ilod
 import tiny
 from ilod.checkpoint.model_folder import ModelFolder
 from ilod.config.keys import differences, flatten
 from ilod.data import load_dataset
 from ilod.evaluation.retention import Comparison
+from ilod.report.series import group_runs, read_runs
 
 QUICK = ["--iters", 2]
 
@@ -30,7 +32,10 @@ def test_adding_twice_from_a_stock_checkpoint(ilod_command, stock_model, scenes,
     assert (
         "New classes: star\nKnown classes: Circle\nIgnored classes: cross, square, triangle" in said
     )
-    ilod_command("add", first, scenes, "--out", second, "--rename", "cross=Moon", *QUICK)
+    printed, _ = ilod_command(
+        "add", first, scenes, "--out", second, "--rename", "cross=Moon", *QUICK
+    )
+    assert printed.startswith("Learnt:   triangle has AP50")
 
     folder = ModelFolder(second)
     assert folder.class_names == ["Circle", "SQUARE", "moon", "star", "triangle"]
@@ -43,6 +48,17 @@ def test_adding_twice_from_a_stock_checkpoint(ilod_command, stock_model, scenes,
     assert list(read(second / "results.json")["retention"]["per_class"]) == folder.class_names[:4]
     assert (second / "old_model.jpg").is_file()
     assert "triangle" in (second / "report.html").read_text()
+
+    # The model has one history, in which "old" means the first three classes in every command.
+    results = read(second / "results.json")
+    assert [[x["step"] for x in results[key]] for key in ("history", "steps")] == [[0, 1], [1, 2]]
+    last, scored = results["steps"][-1], ilod.evaluate(second, scenes, rename={"cross": "moon"})
+    base = [last["evidence"]["per_class"][name]["objects"] for name in folder.class_names[:3]]
+    assert last["evidence"]["old"]["objects"] == sum(base)
+    assert all(last[key] == scored[key] for key in ("AP50_old", "AP50_new", "confusion"))
+    (line,) = group_runs(read_runs([first, second]))
+    assert [step.step for step in line.steps] == [0, 1, 2]
+    assert {x["name"] for x in results["examples"]} == {"triangle"}
 
 
 def test_the_printed_lines_work_without_ilod_after_a_move(

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from PIL import Image
 
@@ -76,6 +77,24 @@ def test_eval_follows_the_ap_rule(flow, scenes):
         ilod.evaluate(model, scenes, ap_rule="lvis")
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.load` is deprecated")
+def test_thresholds_are_stored_and_can_be_picked_later(scenes, tmp_path):
+    folder = ModelFolder(shutil.copytree(VERSION_1, tmp_path / "model"))
+    before = ilod.evaluate(folder.path, scenes, save_thresholds=True)
+    after = ilod.evaluate(folder.path, scenes)
+    assert (before["thresholds"], after["thresholds"]) == ("default", "stored")
+    assert after["F1"] > before["F1"]
+    for name, scores in after["per_class"].items():
+        assert scores["F1"] == pytest.approx(scores["best_F1"])
+        assert scores["best_threshold"] == folder.read().thresholds.get(name)
+    assert (folder.format_version, folder.steps) == (1, ModelFolder(VERSION_1).steps)
+    ilod.export_to(folder.path, tmp_path / "model.pt", format="torchscript")
+    torch.jit.load(tmp_path / "model.pt", _extra_files=(extra := {"thresholds.json": ""}))
+    assert json.loads(extra["thresholds.json"]) == [
+        x["threshold"] for x in after["per_class"].values()
+    ]
+
+
 def test_five_images_are_all_trained_on_and_give_no_headline(ilod_command, stock_model, tmp_path):
     data, out = loose(tmp_path / "data", 5, ".bmp"), tmp_path / "out"
     printed = ilod_command("add", *stock_model, data, "--out", out, "--iters", 1).out
@@ -97,10 +116,11 @@ def test_five_images_are_all_trained_on_and_give_no_headline(ilod_command, stock
 
 
 def test_one_image_can_be_added_but_gives_no_retention(ilod_command, stock_model, tmp_path):
-    options = "--out", tmp_path / "out", "--iters", 1, "--min-retention", 1
+    options = "--out", tmp_path / "out", "--iters", 1, "--min-retention", 1, "--min-ap", 50
     with pytest.raises(SystemExit, match=r"^3$"):
         ilod_command("add", *stock_model, loose(tmp_path / "data", 1), *options)
     assert read(tmp_path / "out/results.json")["retention"]["retention"] is None
+    assert list(read(tmp_path / "out/results.json")["shortfalls"]) == ["min_ap", "min_retention"]
 
 
 def test_a_mean_over_too_few_objects_is_not_given(ilod_command, stock_model, scenes, tmp_path):
@@ -111,6 +131,7 @@ def test_a_mean_over_too_few_objects_is_not_given(ilod_command, stock_model, sce
     assert 0 < stars < 10 and row["AP50_new"] is None and row["AP50"] is not None
     assert re.search(r"new .* too few", printed)
     assert re.search(rf"star +{stars} +[\d.]+ \(\d+-\d+\)", printed)
+    assert "Too few validation objects to judge star" in printed
     assert "too few" in (tmp_path / "out/report.html").read_text()
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
-from ilod.commands.inspect import estimate_unlabelled
+from ilod.commands.unlabelled import estimate_unlabelled
 from ilod.data import Dataset
 from ilod.evaluation.detections import Detections
 
@@ -32,9 +33,17 @@ def test_new_classes_are_those_that_the_model_lacks(ilod_command, scenes, stock_
     assert summary["estimated"]["own_objects"] == summary["own_objects"]
 
 
+def test_a_checkpoint_has_one_step(ilod_command, stock_model):
+    summary = json.loads(ilod_command("inspect", *stock_model, "--json").out)
+    assert summary["steps"] == [{"method": "given", "new_classes": ["Circle", "SQUARE", "moon"]}]
+    with pytest.raises(SystemExit, match="are for a dataset"):
+        ilod_command("inspect", *stock_model, "--split", "val")
+
+
 def test_plain_inspect_needs_no_torch(scenes):
     code = (
         "import sys; from ilod.cli.main import main; main(sys.argv[1:]); "
+        "main(['inspect', 'tests/stored/version1']); "
         "assert 'torch' not in sys.modules"
     )
     command = [sys.executable, "-c", code, "inspect", scenes, "--new", "circle"]

@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -13,8 +14,9 @@ from detectron2.engine import DefaultPredictor
 from PIL import Image
 
 import ilod
+from ilod.checkpoint.model_folder import ModelFolder
 from ilod.commands.predict import stream_predictions
-from ilod.data import read_image
+from ilod.data import load_dataset, read_image
 from ilod.data.video import Video
 
 
@@ -198,3 +200,49 @@ def test_settings_and_imports_follow_the_paths(ilod_command, stock_model, images
     assert (tmp_path / "imported").exists()
     with pytest.raises(SystemExit, match=r"no config key TEST\.DETECTIONS\."):
         ilod_command("predict", *stock_model, images, "--json", "TEST.DETECTIONS", 2)
+
+
+def test_auto_keeps_each_class_from_its_own_threshold(images, tmp_path):
+    stored = Path(__file__).parents[1] / "stored/version2"
+    with pytest.raises(ilod.InputError, match="no stored thresholds"):
+        ilod.predict(stored, [images], threshold="auto")
+    [entry] = ilod.predict(stored, [images / "a"], threshold=0)
+    by_class = {x["class"]: [] for x in entry["detections"]}
+    for detection in entry["detections"]:
+        by_class[detection["class"]].append(detection["score"])
+    thresholds = {name: scores[0] - 5e-6 for name, scores in by_class.items()}  # They are rounded.
+    folder = ModelFolder(shutil.copytree(stored, tmp_path / "model"))
+    folder.save_thresholds(thresholds)
+    expected = [x for x in entry["detections"] if x["score"] >= thresholds[x["class"]]]
+    assert 1 < len(expected) < len(entry["detections"])
+    above_all = ["MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.99]
+    [auto] = ilod.predict(folder.path, [images / "a"], threshold="auto", settings=above_all)
+    [labelled] = ilod.predict(folder.path, [images / "a"], tmp_path / "out", format="yolo")
+    assert auto["detections"] == labelled["detections"] == expected
+
+
+def test_a_dataset_of_images_and_frames(ilod_command, stock_model, images):
+    write_clip(images / "clip.avi", 2)
+    options = "--format", "coco", "--threshold", 0.2, "--json", "--out", images / "labels"
+    for _ in range(2):  # The second run does not take the copies for inputs.
+        entries = json.loads(ilod_command("predict", *stock_model, images, *options).out)
+    records = load_dataset(images / "labels").records
+    names = ["a_x.jpg", "b_x.jpg", "b_猫.PNG", "clip_000000.jpg", "clip_000001.jpg"]
+    assert [Path(x["file_name"]).name for x in records] == names
+    counts = [len(x["detections"]) for x in entries]
+    assert [len(x["annotations"]) for x in records] == counts and any(counts)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"threshold": 50}, "from 0 to 1"),
+        ({"threshold": "best"}, "or auto"),
+        ({"format": "csv"}, "no format 'csv'"),
+        ({"format": "voc"}, "needs a folder"),
+        ({"coco_ids": "a.json"}, "for --format coco"),
+    ],
+)
+def test_options_are_checked_first(options, cause):
+    with pytest.raises(ilod.InputError, match=cause):
+        ilod.predict("model", ["images"], **options)

@@ -21,12 +21,21 @@ def test_each_kind_of_error():
     errors = error_breakdown(detections, ground_truth, np.arange(7) == 4, num_old=1)
     assert {kind: round(share * 6 / 100) for kind, share in errors["new"].items()} == {
         "found": 1,
+        "wrong_class": 1,
         "missed_by_rpn": 1,
-        "missed_by_head": 4,
+        "missed_by_head": 3,
         "badly_placed": 1,
         "confused_with_old": 1,
         "confused_with_new": 1,
         "on_background": 1,
     }
-    assert {kind for kind, share in errors["old"].items() if share} == {"missed_by_head"}
+    assert {kind for kind, share in errors["old"].items() if share} == {"wrong_class"}
     assert error_breakdown(detections, ground_truth[:0], none[:0], 1) == {}
+
+
+def test_a_confident_detection_of_an_unlabelled_class_is_a_wrong_class():
+    none = np.zeros(2, bool)
+    ground_truth = GroundTruth(np.zeros(2, int), np.ones(2, int), boxes([0, 100]), none, none)
+    detections = Detections(*np.zeros((2, 2), int), boxes([0, 100]), np.array([0.9, 0.1]))
+    errors = error_breakdown(detections, ground_truth, none, num_old=1)["new"]
+    assert (errors["wrong_class"], errors["missed_by_head"]) == (50, 50)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from box_rows import rows
-from ilod.commands.comparison import shortfalls
+from ilod.commands.gates import retention_shortfalls
 from ilod.evaluation.detections import Detections, GroundTruth
 from ilod.evaluation.retention import Comparison
 
@@ -28,10 +28,10 @@ def test_retention_worked_by_hand():
         "c": {"retention": None, "detections": 0, "taken_over": 0, "added": 0},
     }
     assert (retention["retention"], retention["unseen"]) == (50, ["c"])
-    assert not shortfalls(retention, 50)
-    assert shortfalls(retention, 51) == ["50.0% overall"]
+    assert not retention_shortfalls(retention, 50)
+    assert retention_shortfalls(retention, 51) == ["50.0% overall"]
     retention["per_class"]["b"]["detections"] = 10
-    assert shortfalls(retention, 50) == ["0.0% of 'b'"]
+    assert retention_shortfalls(retention, 50) == ["0.0% of 'b'"]
 
 
 def test_an_object_that_another_class_takes_over_is_lost():
@@ -57,7 +57,7 @@ def test_false_boxes_of_a_new_class_on_old_images_count():
     )
     retention = Comparison.of(before, after, rows(GroundTruth), num_old=1).retention(["a"], 1)
     assert (retention["retention"], retention["added"]) == (53, 47)
-    assert shortfalls(retention, 90) == ["53.0% overall"]
+    assert retention_shortfalls(retention, 90) == ["53.0% overall"]
     # In an image of the new class, they count against its AP instead.
     mixed = Comparison.of(before, after, rows(GroundTruth, (1, -20, 0)), num_old=1)
     assert mixed.retention(["a"], 1)["retention"] == 100

@@ -2,11 +2,11 @@ from itertools import combinations
 
 import numpy as np
 import torch
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes, Instances, pairwise_iou
 from PIL import Image
 
 from ilod.report import lettering
-from ilod.report.drawing import class_colour, contact_sheet, draw, draw_instances
+from ilod.report.drawing import _place, class_colour, contact_sheet, draw, draw_instances
 
 BLACK = np.zeros((100, 200, 3), np.uint8)
 
@@ -75,3 +75,14 @@ def test_masks_are_tinted_and_confident_keypoints_are_dotted():
     assert np.allclose(image.getpixel((55, 55)), 0.45 * np.array(class_colour(1)), atol=1)
     assert (image.getpixel((100, 70)), image.getpixel((150, 70))) == (class_colour(1), (0, 0, 0))
     assert np.array_equal(draw_instances(BLACK, instances[:0], ["a", "b"]), BLACK)
+
+
+def test_names_cover_neither_each_other_nor_small_objects():
+    boxes = [[60, 50, 90, 80], [64, 52, 94, 82], [70, 36, 82, 48]]
+    sizes = [lettering.letter("name", 9).size] * 3
+    tags = []
+    for size, box in zip(sizes, boxes, strict=True):
+        tags.append(_place(size, box, (200, 100), boxes, tags))
+    overlap = pairwise_iou(*(Boxes(torch.tensor(x)) for x in (tags, tags + boxes[2:])))
+    assert overlap.fill_diagonal_(0).sum() == 0
+    assert _place(sizes[0], boxes[0], (200, 100), boxes[:1], [])[::3] == (60, 50)

@@ -46,7 +46,7 @@ def test_run_without_old_labels(tmp_path):
     (run / "link.jpg").symlink_to(tmp_path / "out.jpg")
     page = Page(run)
     text = " ".join(page.texts)
-    assert "the old model's confident detections, in 1 image not trained on" in text
+    assert "the previous model's confident detections, in 1 image not trained on" in text
     assert "Retention is unknown for b:" in text
     assert "a 4 75.0 n/a n/a all 4 75.0" in text
     assert "1.jpg lost a (2), b" in text

@@ -224,7 +224,10 @@ class _JsonSplit:
         beside = os.path.dirname(self.file)
         # For annotations/train/x.json, whose images are in images/train/.
         mirrored = folders.counterparts(beside, LABEL_FOLDERS, IMAGE_FOLDERS)
-        places = list(dict.fromkeys([*own, *tops, beside, *mirrored]))
+        inside = folders.named(beside, IMAGE_FOLDERS)  # In a dataset that is itself called labels/.
+        places = list(
+            dict.fromkeys([*own, *(inside if beside != home else ()), *tops, beside, *mirrored])
+        )
         if not any(folders.locate(places, name)[0] for name in names[:10]):
             for name in (name for name in names if not folders.locate(places, name)[0]):
                 if not (more := folders.holding(home, name, split)):

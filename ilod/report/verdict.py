@@ -1,0 +1,164 @@
+"""A run's results in a few plain lines, with the one thing to do next."""
+
+import shlex
+from collections.abc import Sequence
+from statistics import fmean
+
+from ..experiment.results import MIN_DETECTIONS, Results, StepScores, best_supported
+
+__all__ = ["verdict"]
+
+_WEAK_AP = 50  # A class with a lower AP50 is not ready,
+_UNLEARNT_AP = 25  # and below this one, that matters more than what got worse.
+_FALL = 5  # A class has got worse if its AP50 is so many points below its best,
+_KEPT = 90  # or if its retention is lower than this.
+_CONFUSED = 0.25  # Two classes are confused if this share of one's objects goes to the other.
+_NAMED = 4  # A line names at most so many classes.
+
+
+def verdict(results: Results, model: str = "MODEL") -> dict[str, str]:
+    """Sum up the last step of a run.
+
+    Args:
+        results: the run's results.
+        model: what to call the model folder in a command.
+
+    Returns:
+        Sentences by heading: "Failed" if a gate did, "Learnt", "Worse" unless it is a first step,
+        "Unproven", and "Next" unless it is a protocol. There are none for an edited model.
+    """
+    if not results.taught_classes:
+        return {}
+    facts = _Facts(results)
+    lines = {
+        "Failed": " ".join(results.shortfalls.values()),
+        "Learnt": facts.learnt(),
+        "Worse": facts.got_worse() if facts.earlier else "",
+        "Unproven": facts.unproven(),
+        "Next": facts.advice(shlex.quote(model)) if results.class_names else "",
+    }
+    return {heading: text for heading, text in lines.items() if text}
+
+
+def _listed(items: Sequence[str], separator: str = ", ") -> str:
+    more = f"{separator}and {len(items) - _NAMED} more" if len(items) > _NAMED else ""
+    return separator.join(items[:_NAMED]) + more
+
+
+class _Facts:
+    """What a run shows of each class, on the dataset that has most of its objects."""
+
+    def __init__(self, results: Results) -> None:
+        self.results, self.taught = results, results.taught_classes
+        names = results.class_names or list(results.steps[-1].per_class)
+        added = self.taught if results.new_classes is None else results.new_classes
+        self.earlier = [name for name in names if name not in added]
+        sets = {name: best_supported(results.last_steps, name) for name in names}
+        self.sets: dict[str, StepScores] = {name: x for name, x in sets.items() if x}
+        self.ap = {name: x.class_ap(name) or 0 for name, x in self.sets.items()}
+        self.proven = [name for name, x in self.sets.items() if x.is_supported(name)]
+        falls = {x: results.fall(self.sets[x], x) for x in self.earlier if x in self.proven}
+        self.falls = {name: fall for name, fall in falls.items() if fall is not None}
+        shares = results.retention.per_class if results.retention else {}
+        self.kept = {
+            k: x.retention or 0 for k, x in shares.items() if x.detections >= MIN_DETECTIONS
+        }
+        harm = {name: fall / _FALL for name, fall in self.falls.items() if fall >= _FALL}
+        for name, kept in self.kept.items():
+            if kept < _KEPT:
+                harm[name] = max(harm.get(name, 0), (100 - kept) / (100 - _KEPT))
+        self.worse = sorted(harm, key=lambda name: -harm[name])
+        self.untested = [x for x in self.earlier if x not in self.falls and x not in self.kept]
+
+    def learnt(self) -> str:
+        scored = sorted((x for x in self.taught if x in self.ap), key=lambda x: -self.ap[x])
+        if not scored:
+            return f"{_listed(self.taught)}, with no AP to say how well."
+        if len(scored) <= _NAMED:
+            return "; ".join(map(self._quality, scored)) + "."
+        mean = fmean(self.ap[name] for name in scored)
+        best, worst = self._quality(scored[0]), self._quality(scored[-1])
+        return (
+            f"{len(scored)} classes, with a mean AP50 of {mean:.0f}. Best: {best}. Worst: {worst}."
+        )
+
+    def _quality(self, name: str) -> str:
+        scores, text = self.sets[name].per_class[name], f"{name} has AP50 {self.ap[name]:.0f}"
+        found = f"{scores.found} of {self.sets[name].objects(name)} found, {scores.false} false"
+        return text if scores.found is None else f"{text} ({found})"
+
+    def got_worse(self) -> str:
+        retention, sentences = self.results.retention, []
+        if self.worse:
+            sentences.append(_listed(list(map(self._harm, self.worse)), "; ") + ".")
+        elif self.falls or self.kept:
+            sentences.append("No class that could be measured.")
+        else:
+            sentences.append("Unknown, as no earlier class could be measured.")
+        if self.falls and not self.worse:
+            sentences.append(f"None is {_FALL} points of AP50 below its best.")
+        if retention and retention.retention is not None:
+            count = retention.detections
+            sentences.append(f"Retention is {retention.retention:.0f}% of {count} detections.")
+        return " ".join(sentences)
+
+    def _harm(self, name: str) -> str:
+        parts = []
+        if (fall := self.falls.get(name, 0)) >= _FALL:
+            parts.append(f"has AP50 {self.ap[name]:.0f}, which is {fall:.0f} below its best")
+        if self.kept.get(name, 100) < _KEPT:
+            parts.append(f"has a retention of {self.kept[name]:.0f}%")
+        return f"{name} {', and '.join(parts)}"
+
+    def unproven(self) -> str:
+        sentences = []
+        if few := [name for name in self.taught if name not in self.proven]:
+            sentences.append(f"Too few validation objects to judge {_listed(few)}.")
+        if self.untested:
+            sentences.append(f"Too little to tell whether {_listed(self.untested)} got worse.")
+        if self.results.retention and self.results.retention.trial:
+            sentences.append("Retention is that of a trial model, as this one saw every image.")
+        if not sentences:
+            sentences.append("No class lacks evidence.")
+        if any(step.thresholds == "picked here" for step in self.results.last_steps):
+            sentences.append("Found and false are at thresholds picked on the same images.")
+        return " ".join(sentences)
+
+    def advice(self, model: str) -> str:
+        """Return the most urgent thing to do: mend, improve, measure, or else ship."""
+        judged = [name for name in self.taught if name in self.proven]
+        few, failed = [x for x in self.taught if x not in judged], self.results.shortfalls
+        weakest = min(judged, key=lambda name: self.ap[name], default=None)
+        has_failed = "min_ap" in failed and not few
+        if weakest and (has_failed or (self.ap[weakest] < _UNLEARNT_AP and not failed)):
+            return self._improve(weakest, model)
+        lowest = min(self.kept, key=lambda name: self.kept[name], default=None)
+        if name := next(iter(self.worse), lowest if "min_retention" in failed else None):
+            return (
+                f"Label {name} too in some of the training images, and add again. Labels of a "
+                "class that the model knows are trained on."
+            )
+        if weakest and self.ap[weakest] < _WEAK_AP:
+            return self._improve(weakest, model)
+        if few:
+            return (
+                f"Label more images of {_listed(few)}, or pass --val with some, and run it again."
+            )
+        if self.untested or failed:
+            names = _listed(self.untested or self.earlier)
+            return f"Run it again with --check and a folder of images of {names}, labelled or not."
+        return f"Try it on your own images: ilod predict {model} IMAGES --threshold auto"
+
+    def _improve(self, name: str, model: str) -> str:
+        if confusion := self.sets[name].confusion:
+            counts = confusion.counts[confusion.classes.index(name)]
+            others = {x: n for x, n in zip(confusion.classes, counts, strict=False) if x != name}
+            other = max(others, key=lambda x: others[x], default=None)
+            if other and others[other] >= _CONFUSED * sum(counts):
+                merge = shlex.quote(f"{other},{name}={other}")
+                return (
+                    f"{others[other]} of {sum(counts)} {name} objects are taken for {other}, so "
+                    f"label more of both. If they are one thing: ilod edit {model} --out DIR "
+                    f"--merge {merge}"
+                )
+        return f"Label more images of {name}, the weakest class, or train longer with --iters."
