@@ -221,7 +221,7 @@ def outcome_table(results: Results) -> Table:
         if name in shares and shares[name].detections:
             row["retention"] = f"{shares[name].retention:.0f} of {shares[name].detections}"
         rows += [row] if len(row) > 1 else []
-    for step in sets:
+    for step in (x for x in sets if len(x.scored_classes) > 1):
         keys = [key for key in _GROUPS if (support := step.support(key)) and support.objects]
         for key in keys if len(keys) == len(_GROUPS) else ["AP50"]:
             rows.append({"class": _GROUPS[key]} | ap_cells(step, key))

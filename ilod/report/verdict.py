@@ -98,9 +98,19 @@ class _Facts:
         if self.falls and not self.worse:
             sentences.append(f"None is {_FALL} points of AP50 below its best.")
         if retention and retention.retention is not None:
-            count = retention.detections
-            sentences.append(f"Retention is {retention.retention:.0f}% of {count} detections.")
+            text = f"Retention is {retention.retention:.0f}% of {retention.detections} detections"
+            cause = f", mostly as {retention.added} were added" if self._adds_too_many() else ""
+            sentences.append(f"{text}{cause}.")
         return " ".join(sentences)
+
+    def _adds_too_many(self) -> bool:
+        """Return whether retention is low, and more for added detections than for lost ones."""
+        share = self.results.retention
+        if not (share and share.added and share.detections >= MIN_DETECTIONS):
+            return False
+        kept = (share.retention or 0) / 100 * (share.detections + share.added)
+        is_low = (share.retention or 0) < _KEPT or "min_retention" in self.results.shortfalls
+        return is_low and share.added > share.detections - kept
 
     def _harm(self, name: str) -> str:
         parts = []
@@ -132,6 +142,11 @@ class _Facts:
         has_failed = "min_ap" in failed and not few
         if weakest and (has_failed or (self.ap[weakest] < _UNLEARNT_AP and not failed)):
             return self._improve(weakest, model)
+        if self._adds_too_many():
+            return (
+                f"Put images without any {_listed(self.taught)} among the training images, with no "
+                "labels, and add again. They teach it what to leave alone."
+            )
         lowest = min(self.kept, key=lambda name: self.kept[name], default=None)
         if name := next(iter(self.worse), lowest if "min_retention" in failed else None):
             return (

@@ -62,6 +62,14 @@ def test_a_failed_level_comes_first_and_is_never_shipped():
         assert advice in lines["Next"]
 
 
+def test_false_alarms_count_though_no_class_got_worse():
+    results = added(BEFORE, BEFORE | {"fox": 75}, {"cat": (100, 50)})
+    results.retention.retention, results.retention.added = 50.0, 50
+    lines = verdict(results)
+    assert lines["Worse"].endswith("50% of 50 detections, mostly as 50 were added.")
+    assert lines["Next"].startswith("Put images without any fox")
+
+
 def test_version_1_results_have_a_verdict():
     results = Results.load(Path(__file__).parents[1] / "stored/version1/results.json")
     assert verdict(results)["Learnt"].startswith("square has AP50")

@@ -49,8 +49,10 @@ class CocoWriter(DatasetWriter):
             document = json.loads(text)
             categories = {class_key(str(x["name"])): x["id"] for x in document["categories"]}
             images = [(x["file_name"].replace("\\", "/"), x["id"]) for x in document["images"]]
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(f"{path}: not a COCO annotation file ({error!r}).") from None
+        except KeyError as error:
+            raise InputError(f"{path}: not a COCO annotation file; {error} is missing.") from None
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(f"{path}: not a COCO annotation file: {error}.") from None
         self._image_ids = _match_images(list(self.stems), images, path)
         self._scored = {name for name in self.class_names if class_key(name) in categories}
         if not self._scored:
