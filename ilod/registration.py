@@ -7,7 +7,7 @@ from iopath.common.file_io import g_pathmgr
 from . import methods  # noqa: F401
 from .config.defaults import add_ilod_keys
 from .data.catalog import register_builtin_splits
-from .modeling import meta_arch  # noqa: F401
+from .modeling import meta_arch, vit  # noqa: F401
 
 __all__ = ["add_ilod_config"]
 

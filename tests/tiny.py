@@ -51,7 +51,8 @@ DETECTORS = {
     "fpn": ("r50_fpn", {"MODEL.ANCHOR_GENERATOR.SIZES": [[12], [24], [48], [96], [192]]}),
     "vit": (
         "frozen",
-        {"MODEL.VIT.NAME": "test_vit", "MODEL.VIT.BLOCKS": [0, 2], "MODEL.VIT.NECK_CHANNELS": 16},
+        {"MODEL.VIT.NAME": "test_vit", "MODEL.VIT.BLOCKS": [0, 2], "MODEL.VIT.NECK_CHANNELS": 16}
+        | {"MODEL.VIT.DROPOUT": 0.0, "MODEL.ROI_BOX_HEAD.CONV_DIM": 8},
     ),
     "fpn18": ("r18_fpn", {"MODEL.RESNETS.RES2_OUT_CHANNELS": 64}),
 }

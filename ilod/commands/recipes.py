@@ -21,7 +21,7 @@ _SMALL_SIDE = 400  # Up to this short side, a model trains on a CPU as it would 
 
 def for_training(preset: str | None, settings: Sequence[Any]) -> CfgNode:
     """Return the config of `ilod train`: a preset, with the user's keys and values on top."""
-    preset = preset or ("small" if chosen_device(settings) == "cpu" else "base")
+    preset = preset or "frozen"
     if preset not in PRESETS:
         raise InputError(f"There is no preset {preset!r}. Choose {' or '.join(PRESETS)}.")
     cfg = load_config(SHIPPED / PRESETS[preset], ["MODEL.DEVICE", chosen_device(settings)])

@@ -36,6 +36,7 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     increment.BASE_LR = 0.0  # 0 keeps SOLVER.BASE_LR.
     increment.MAX_ITER = 0  # 0 keeps SOLVER.MAX_ITER.
     increment.EPOCHS = 0.0  # As ILOD.SOLVER.EPOCHS.
+    increment.MIN_ITER = 0  # 0 keeps ILOD.SOLVER.MIN_ITER.
 
     distill = ilod.DISTILL = CfgNode()
     distill.FEATURE_WEIGHT = 1.0  # The paper's three lambdas; 0 turns a term off.
@@ -83,6 +84,10 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     ilod.CUDA_GRAPHS = True  # Replay the step on a GPU. Needs FAST_KERNELS and Triton.
     ilod.CACHE_GB = 4.0  # For decoded images; on a GPU, a quarter of its memory at most.
     ilod.TEST_BATCH = 8  # Images detected at once. A CPU takes fewer if they are large.
+
+    # `ilod train` enlarges the input until each class's median object is OBJECT_SIDE pixels across,
+    # but not beyond a longer side of MAX_SIZE. With 0, only objects that would vanish enlarge it.
+    ilod.INPUT_FROM_DATA = CfgNode({"OBJECT_SIDE": 0, "MAX_SIZE": 768})
 
     # Where a CPU keeps the features of a frozen vision transformer.
     cache = ilod.FEATURE_CACHE = CfgNode()

@@ -76,6 +76,11 @@ def _ignored(command: str, key: str, cfg: CfgNode) -> Iterator[tuple[list[str], 
         yield schedule, "it needs ILOD.SOLVER.DECAY_SHARE 0"
     if cfg.ILOD.SOLVER.OPTIMIZER != "sgd":
         yield ["SOLVER.MOMENTUM", "SOLVER.NESTEROV"], "it needs ILOD.SOLVER.OPTIMIZER sgd"
+    if cfg.MODEL.PROPOSAL_GENERATOR.NAME == "DenseRPN":
+        unused = [f"MODEL.RPN{key[1:]}" for key in (*_SAMPLING, "*.SMOOTH_L1_BETA")]
+        yield unused, "a DenseRPN learns from every anchor"
+    if command != "train":
+        yield ["ILOD.INPUT_FROM_DATA.*"], "only `ilod train` chooses the input size"
     if command == "run":
         if cfg.ILOD.PROTOCOL.INCREMENTS:
             yield ["DATASETS.TRAIN", "DATASETS.TEST"], "the data is that of ILOD.PROTOCOL"

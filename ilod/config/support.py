@@ -9,9 +9,14 @@ __all__ = ["require_supported", "require_two_stage"]
 
 # The step does the matching, sampling and losses itself, so other choices would be ignored.
 _CHOICES = {
-    "MODEL.PROPOSAL_GENERATOR.NAME": ("RPN", "PrecomputedProposals"),
+    "MODEL.PROPOSAL_GENERATOR.NAME": ("RPN", "DenseRPN", "PrecomputedProposals"),
     "MODEL.ANCHOR_GENERATOR.NAME": ("DefaultAnchorGenerator",),
-    "MODEL.ROI_HEADS.NAME": ("Res5ROIHeads", "StandardROIHeads", "CascadeROIHeads"),
+    "MODEL.ROI_HEADS.NAME": (
+        "Res5ROIHeads",
+        "StandardROIHeads",
+        "CascadeROIHeads",
+        "WhatWhereROIHeads",
+    ),
     "MODEL.ROI_BOX_HEAD.POOLER_TYPE": ("ROIAlignV2", "ROIAlign"),
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": ("smooth_l1",),
     "MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES": (False,),
@@ -44,6 +49,10 @@ def require_supported(cfg: CfgNode) -> None:
                 f"{key} is {value}, which ilod cannot honour. "
                 f"It supports {' and '.join(map(str, choices))}."
             )
+    if cfg.MODEL.ROI_HEADS.NAME == "WhatWhereROIHeads" and cfg.MODEL.LOAD_PROPOSALS:
+        raise InputError(
+            "WhatWhereROIHeads needs an RPN's objectness, so not MODEL.LOAD_PROPOSALS."
+        )
     if cfg.MODEL.ROI_HEADS.NAME == "Res5ROIHeads" and cfg.MODEL.RESNETS.DEPTH < 50:
         raise InputError(
             f"MODEL.RESNETS.DEPTH is {cfg.MODEL.RESNETS.DEPTH}, but Res5ROIHeads is built of the "

@@ -9,9 +9,9 @@ import contextlib
 import hashlib
 import os
 import re
+import threading
 import time
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -25,6 +25,7 @@ __all__ = ["FeatureCache"]
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(features|unfinished)")
 _SURVEYS = 100  # The folder is measured again each time that this share of the budget is written.
 _UNIT = 127
+_WRITING = threading.Lock()  # Guards the count of the room that is left.
 
 
 class FeatureCache:
@@ -52,33 +53,36 @@ class FeatureCache:
         folder = Path(settings.DIR or usual).expanduser()
         return cls(folder, settings.GB * 2**30) if settings.GB > 0 else None
 
-    def get(
-        self, trunk: str, image: Tensor, compute: Callable[[], dict[str, Tensor]]
-    ) -> dict[str, Tensor]:
-        """Return an image's (C, H, W) bf16 feature maps by name.
+    @staticmethod
+    def key(trunk: str, image: Tensor) -> str:
+        """Return the name of an image's entry.
 
         Args:
             trunk: a digest of all that decides the features besides the image.
             image: the (3, H, W) input, at the size at which the trunk sees it.
-            compute: returns the feature maps, and is called only if they are not stored.
         """
         pixels = image.movedim(0, -1).contiguous().numpy()
-        key = hashlib.sha256(f"{trunk} {pixels.shape} {pixels.dtype}".encode())
-        key.update(pixels.data)
-        path = self.folder / f"{key.hexdigest()[:32]}.features"
+        digest = hashlib.sha256(f"{trunk} {pixels.shape} {pixels.dtype}".encode())
+        digest.update(pixels.data)
+        return f"{digest.hexdigest()[:32]}.features"
+
+    def load(self, key: str) -> dict[str, Tensor] | None:
+        """Return an entry's (C, H, W) bf16 feature maps by name, or None if it is not there."""
         try:
-            stored = load(path.read_bytes())
-            with contextlib.suppress(OSError):  # A cache that is read-only still serves.
-                os.utime(path)
+            stored = load((self.folder / key).read_bytes())
         except (OSError, SafetensorError):
-            stored = _quantize(compute())
-            with contextlib.suppress(OSError):
-                self._write(path, save(stored))
-        return {
-            name: x.bfloat16().mul_(stored[f"{name}.scale"]).movedim(-1, 0)
-            for name, x in stored.items()
-            if x.dtype == torch.int8
-        }
+            return None
+        with contextlib.suppress(OSError):  # A cache that is read-only still serves.
+            os.utime(self.folder / key)
+        return _dequantize(stored)
+
+    def store(self, key: str, maps: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Keep (C, H, W) feature maps if there is room, and return them as `load` would."""
+        stored = _quantize(maps)
+        content = save(stored)
+        with contextlib.suppress(OSError), _WRITING:
+            self._write(self.folder / key, content)
+        return _dequantize(stored)
 
     def _write(self, path: Path, content: bytes) -> None:
         if self._room < len(content) and not self._is_full:
@@ -116,3 +120,11 @@ def _quantize(maps: dict[str, Tensor]) -> dict[str, Tensor]:
         values = (cells / scale).round_().clamp_(-_UNIT, _UNIT).to(torch.int8)
         stored |= {name: values.contiguous(), f"{name}.scale": scale.contiguous()}
     return stored
+
+
+def _dequantize(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: x.bfloat16().mul_(stored[f"{name}.scale"]).movedim(-1, 0)
+        for name, x in stored.items()
+        if x.dtype == torch.int8
+    }

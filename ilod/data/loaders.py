@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 _XYXY = BoxMode.XYXY_ABS
-_CPU_BATCH_PIXELS = 400_000  # Larger batches fall out of a CPU's caches, and gain nothing.
+_CPU_BATCH_PIXELS = 400_000  # For each thread. Larger batches fall out of a CPU's caches.
 
 
 @gc_paused()
@@ -236,7 +236,8 @@ def detection_batches(cfg: CfgNode, shapes: Mapping[int, tuple[int, int]]) -> li
     for _, alike in groupby(sorted(shapes, key=lambda i: (kind[i], shapes[i])), kind.get):
         indices, size = list(alike), cfg.ILOD.TEST_BATCH
         if on_cpu:
-            size = min(size, _CPU_BATCH_PIXELS // math.prod(shapes[indices[0]]))
+            pixels = _CPU_BATCH_PIXELS * torch.get_num_threads()
+            size = min(size, pixels // math.prod(shapes[indices[0]]))
         size = max(size, 1)
         batches += [indices[i : i + size] for i in range(0, len(indices), size)]
     return batches

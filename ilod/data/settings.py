@@ -34,6 +34,7 @@ _SIZES = "MIN_SIZE_TRAIN", "MAX_SIZE_TRAIN", "MIN_SIZE_TEST", "MAX_SIZE_TEST"
 # An object's side in pixels at the network's input. The finest stride is 4 to 16.
 _INVISIBLE_SIDE, _USABLE_SIDE, _GOOD_SIDE = 4, 8, 16
 _LONGEST_SIDE = 1333  # Detectron2's own default.
+_SIZE_STEP = 64  # Then the shorter side of a 4:3 image needs no padding at stride 16.
 _FEWEST_BOXES = 5  # A class with fewer does not decide the size alone.
 
 
@@ -90,9 +91,19 @@ def size_for(
         InputError: if the objects all but vanish, and no size that may be chosen serves them.
     """
     side, index = _smallest_class(cfg, records)
+    chosen = any(f"INPUT.{key}" in fixed for key in _SIZES)
+    longest, wanted = cfg.INPUT.MAX_SIZE_TEST, cfg.ILOD.INPUT_FROM_DATA
+    ideal = min(
+        _SIZE_STEP * round(longest * wanted.OBJECT_SIDE / side / _SIZE_STEP), wanted.MAX_SIZE
+    )
+    if may_grow and not chosen and ideal > longest and side * ideal / longest >= _USABLE_SIDE:
+        say(
+            f"Enlarging the input's longer side from {longest} to {ideal} pixels, as the objects "
+            f"of {class_names[index]!r} would be only {side:.0f} across."
+        )
+        return {key: x for key, x in _scaled(cfg, ideal / longest).items() if "_SIZE_" in key}
     if side >= _USABLE_SIDE:
         return {}
-    chosen = any(f"INPUT.{key}" in fixed for key in _SIZES)
     finding = (
         f"the objects of {class_names[index]!r} are {side:.1f} pixels across at an input size of "
         f"{cfg.INPUT.MIN_SIZE_TEST}, and a detector needs about {_USABLE_SIDE}"

@@ -81,6 +81,7 @@ def for_increment(cfg: CfgNode) -> CfgNode:
     """Return the config with ILOD.INCREMENT in place of the base step's solver settings."""
     increment = cfg.ILOD.INCREMENT
     values = {f"SOLVER.{key}": increment[key] or cfg.SOLVER[key] for key in ("BASE_LR", "MAX_ITER")}
+    values["ILOD.SOLVER.MIN_ITER"] = increment.MIN_ITER or cfg.ILOD.SOLVER.MIN_ITER
     return changed(cfg, values | {"ILOD.SOLVER.EPOCHS": increment.EPOCHS})
 
 

@@ -116,7 +116,7 @@ class Completion(FasterILOD):
         drawn = torch.randint(len(means), (count,), device=means.device)
         pooled = means[drawn].float()
         pooled += self.spreads[drawn, :, None, None] * torch.randn_like(pooled)
-        pooled = F.interpolate(pooled, new.pooler.pooling.size)
+        pooled = F.interpolate(pooled, new.pooler.size)
         pooled = pooled.to(
             iteration.student.network.kernels.dtype, memory_format=torch.channels_last
         )

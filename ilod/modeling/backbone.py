@@ -26,7 +26,8 @@ _PIXELS = "pixels"
 class SplitBackbone(Backbone):
     """The base class of a backbone that declares a frozen trunk.
 
-    A subclass sets `trunk` and implements `forward_from_trunk`.
+    A subclass sets `trunk` and implements `forward_from_trunk`. If it has a method
+    `load_pretrained(state, name)`, that receives the tensors of a first step's MODEL.WEIGHTS.
 
     Attributes:
         trunk: a Detectron2 `Backbone`, which maps normalised images to named feature maps. It must

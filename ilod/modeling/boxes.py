@@ -3,7 +3,16 @@
 from detectron2.modeling.box_regression import Box2BoxTransform
 from torch import Tensor, cat, maximum, minimum
 
-__all__ = ["area", "clip", "decode", "encode", "intersection", "pairwise_iou", "take"]
+__all__ = [
+    "area",
+    "clip",
+    "decode",
+    "encode",
+    "intersection",
+    "iou_and_giou",
+    "pairwise_iou",
+    "take",
+]
 
 _TINY = 1e-6  # Keeps the arithmetic on empty padding boxes finite.
 
@@ -27,6 +36,15 @@ def pairwise_iou(first: Tensor, second: Tensor, shared: Tensor | None = None) ->
     shared = intersection(first, second) if shared is None else shared
     union = (area(first)[..., :, None] + area(second)[..., None, :]).sub_(shared)
     return shared / union.clamp_(min=_TINY)
+
+
+def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the (...) IoU and generalised IoU of each pair of (..., 4) boxes, with gradients."""
+    low, high = minimum(first, second), maximum(first, second)
+    overlap, hull = (low[..., 2:] - high[..., :2]).relu(), high[..., 2:] - low[..., :2]
+    shared, hull = overlap[..., 0] * overlap[..., 1], hull[..., 0] * hull[..., 1]
+    union = (area(first) + area(second) - shared).clamp(min=_TINY)
+    return shared / union, shared / union - 1 + union / hull.clamp(min=_TINY)
 
 
 def clip(boxes: Tensor, sizes: Tensor) -> Tensor:

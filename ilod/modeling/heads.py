@@ -68,14 +68,20 @@ class RPNHead:
 
 
 class Pooler:
-    """The fast form of a `ROIPooler`."""
+    """The fast form of a `ROIPooler`, or of a pooler of one map that has a batched `pool` method.
 
-    def __init__(self, module: ROIPooler, mode: Mode) -> None:
+    Attributes:
+        size: the side of a pooled region.
+    """
+
+    def __init__(self, module: Any, mode: Mode) -> None:
         self.module, self.roi_align, self.hooked = module, mode.kernels.roi_align, mode.hooked
-        first = module.level_poolers[0]
-        self.pooling = Pooling(
-            module.output_size[0], first.spatial_scale, first.sampling_ratio, first.aligned
-        )
+        self.size = module.output_size[0]
+        if isinstance(module, ROIPooler):
+            first = module.level_poolers[0]
+            self.pooling = Pooling(
+                self.size, first.spatial_scale, first.sampling_ratio, first.aligned
+            )
 
     def __call__(self, maps: list[Tensor], boxes: Tensor, step: int = 1) -> Tensor:
         """Pool each region from the level that suits its size.
@@ -91,6 +97,8 @@ class Pooler:
         module = self.module
         if self.hooked:
             return module([x.float() for x in maps], list(map(Boxes, boxes))).to(maps[0].dtype)
+        if not isinstance(module, ROIPooler):
+            return module.pool(maps[0], boxes)
         relative = area(boxes).clamp(min=0).sqrt() / module.canonical_box_size
         levels = (module.canonical_level + (relative + 1e-8).log2()).floor()
         levels = levels.clamp(module.min_level, module.max_level).long() - module.min_level

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .batch import Targets
 from .boxes import encode, take
+from .dense_rpn import DenseRPN
 from .heads import Predictions
 from .instance_losses import keypoint_loss, mask_loss
 from .network import ModelOutputs
@@ -141,10 +142,14 @@ class Iteration:
 
     def _rpn_losses(self) -> Losses:
         rpn, anchors = self.student.network.rpn, self.samples.anchors
-        if anchors is None:
+        if rpn is None:
             return {}
-        logits = torch.cat(self.student.objectness, 1).gather(1, anchors.indices)
-        deltas = take(torch.cat(self.student.deltas, 1), anchors.indices)
+        logits, deltas = torch.cat(self.student.objectness, 1), torch.cat(self.student.deltas, 1)
+        if isinstance(rpn, DenseRPN):
+            valid = torch.cat(self.student.anchor_masks, 1)
+            return rpn.batched_losses(self.student.anchors, logits, deltas, self.targets, valid)
+        assert anchors is not None
+        logits, deltas = logits.gather(1, anchors.indices), take(deltas, anchors.indices)
         error = F.binary_cross_entropy_with_logits(
             logits, anchors.positive.to(logits.dtype), reduction="none"
         )

@@ -63,7 +63,7 @@ def _foldable(conv: nn.Module) -> bool:
 
 
 def undeclared_module(module: nn.Module, promise: str) -> nn.Module | None:
-    """Find a part of `module` that is neither PyTorch's nor Detectron2's, and makes no promise.
+    """Find a part of `module` that is not PyTorch's, Detectron2's or ours, and makes no promise.
 
     Args:
         module: the module to search.
@@ -72,7 +72,7 @@ def undeclared_module(module: nn.Module, promise: str) -> nn.Module | None:
     """
     if vars(type(module)).get(promise):
         return None
-    if not type(module).__module__.startswith(("torch.", "detectron2.")):
+    if not type(module).__module__.startswith(("torch.", "detectron2.", "ilod.")):
         return module
     found = (undeclared_module(child, promise) for child in module.children())
     return next((x for x in found if x is not None), None)

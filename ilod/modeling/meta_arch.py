@@ -34,7 +34,6 @@ from .layers import takes_any_layout
 from .method import Method, get_method
 from .runtime import Runtime
 from .sampling import Samples
-from .vit import FrozenViT
 
 __all__ = ["IncrementalRCNN", "build_incremental", "training_classes"]
 
@@ -127,8 +126,8 @@ class IncrementalRCNN(GeneralizedRCNN):
             if known is not None:
                 load_strictly(model, grow_head(state, model.state_dict()), name)
                 model.num_old_classes = known
-            elif name and isinstance(model.backbone, FrozenViT):
-                model.backbone.trunk.load_pretrained(state, name)
+            elif name and hasattr(model.backbone, "load_pretrained"):
+                model.backbone.load_pretrained(state, name)
             elif name:
                 load_backbone(model, state, name, cfg)
 
@@ -177,7 +176,7 @@ class IncrementalRCNN(GeneralizedRCNN):
             inputs = [{key: x for key, x in item.items() if key not in labels} for item in inputs]
         has_keypoints = training and getattr(heads, "keypoint_on", False)
         if runtime.add_trunk_features is not None:
-            inputs = list(map(runtime.add_trunk_features, inputs))
+            inputs = runtime.add_trunk_features(inputs)
         spec = BatchSpec(
             heads.num_classes,
             self.num_old_classes,

@@ -168,7 +168,17 @@ class ModelOutputs:
         if rpn is None:
             boxes = self.batch.proposals[:, :count]
             return Regions(boxes, area(boxes) > 0)
-        levels = []
+        is_usual = not training and count is None
+        found = self._test_proposals if is_usual else self._propose(training, count)
+        return Regions(found.boxes, found.classes >= 0)
+
+    @cached_property
+    def _test_proposals(self) -> PaddedDetections:
+        return self._propose(False, None)
+
+    def _propose(self, training: bool, count: int | None) -> PaddedDetections:
+        """Return the RPN's proposals, with their objectness logits and their levels as classes."""
+        rpn, levels = self.network.rpn, []
         for level, (anchors, logits, deltas) in enumerate(
             zip(self.anchors, self.objectness, self.deltas, strict=True)
         ):
@@ -179,8 +189,7 @@ class ModelOutputs:
         boxes = clip(boxes, self.batch.sizes)
         usable = (boxes[..., 2:] - boxes[..., :2] > rpn.min_box_size).all(-1) & scores.isfinite()
         count = count or rpn.post_nms_topk[training]
-        found = self._suppress(boxes, scores, groups, usable, rpn.nms_thresh, count)
-        return Regions(found.boxes, found.classes >= 0)
+        return self._suppress(boxes, scores, groups, usable, rpn.nms_thresh, count)
 
     def classify(self, boxes: Tensor, stage: int = 0) -> Predictions:
         """Run the box head, or that of a cascade's `stage`, on (N, R, 4) boxes."""
@@ -207,12 +216,13 @@ class ModelOutputs:
         """Return the final detections. Whatever is not given follows the model's test settings.
 
         Args:
-            regions: the proposals to classify.
+            regions: the proposals to classify. Their scores are then the box head's alone.
             threshold: the score that a detection must exceed.
             nms_threshold: the IoU above which a detection suppresses a worse one of its class.
             count: how many detections to keep of each image.
         """
         predictor = self.network.box_heads[-1].predictor
+        rescored = regions is None and hasattr(predictor, "rescore")
         regions = self.proposals() if regions is None else regions
         threshold = predictor.test_score_thresh if threshold is None else threshold
         nms_threshold = predictor.test_nms_thresh if nms_threshold is None else nms_threshold
@@ -222,6 +232,7 @@ class ModelOutputs:
             by_stage.append(logits.softmax(-1)[..., :-1])
             boxes = self.refine(boxes, deltas, stage) if stage + 1 < self.num_stages else boxes
         scores = torch.stack(by_stage).mean(0)
+        scores = predictor.rescore(scores, self._test_proposals.scores) if rescored else scores
         boxes = decode(
             boxes[:, :, None], deltas.unflatten(-1, (-1, 4)), predictor.box2box_transform
         )

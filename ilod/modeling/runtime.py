@@ -32,7 +32,7 @@ class Runtime:
     Attributes:
         student, teacher: their `Network`s.
         shares_trunk: whether one pass through the student's trunk serves the teacher too.
-        add_trunk_features: runs such a trunk on an input dict, or is None.
+        add_trunk_features: runs such a trunk on input dicts, or is None.
         replayer: runs functions as CUDA graphs where that pays, or is None.
         obstacle: why there is no `replayer`.
     """
@@ -108,9 +108,8 @@ class Runtime:
 
         def detect(batch: Batch) -> tuple[PaddedDetections, Regions, Features]:
             outputs, _ = self.outputs(batch)
-            proposals = outputs.proposals()
             features = outputs.features if self.student.instance_heads else {}
-            return outputs.detect(proposals), proposals, features
+            return outputs.detect(), outputs.proposals(), features
 
         if self.replayer is None:
             return detect(batch)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .batch import CROWD, Targets
 from .boxes import area, intersection, pairwise_iou, take
+from .dense_rpn import DenseRPN
 from .network import ModelOutputs, Regions
 
 __all__ = ["Matches", "Sample", "Samples", "draw", "inside_image", "match", "rematch", "sample"]
@@ -46,14 +47,15 @@ class Sample(NamedTuple):
 class Samples(NamedTuple):
     """The anchors that the RPN's losses count, and the regions that the box head's count."""
 
-    anchors: Sample | None  # None if the model has no RPN.
+    anchors: Sample | None  # None if the model has no RPN, or one that counts every anchor.
     regions: Sample
 
 
 @torch.no_grad()
 def sample(outputs: ModelOutputs, targets: Targets) -> Samples:
     """Draw the anchors for the RPN's losses and the regions for the box head's."""
-    anchors = _sample_anchors(outputs, targets) if outputs.objectness else None
+    needs_anchors = outputs.objectness and not isinstance(outputs.network.rpn, DenseRPN)
+    anchors = _sample_anchors(outputs, targets) if needs_anchors else None
     return Samples(anchors, _sample_regions(outputs, targets))
 
 

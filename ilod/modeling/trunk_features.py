@@ -1,10 +1,13 @@
 """Running a trunk that must see each image by itself, before the images are padded to a batch."""
 
 import hashlib
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..data.feature_cache import FeatureCache
 from .backbone import Features
@@ -24,27 +27,45 @@ class TrunkFeatures:
     """
 
     def __init__(self, network: Network, cache: FeatureCache | None) -> None:
-        self.network, self.cache = network, cache
+        self.network = network
+        self.cache = cache if network.model.device.type == "cpu" else None
 
-    def __call__(self, item: dict) -> dict:
-        """Return a model's input dict with its "trunk_features"."""
-        if "trunk_features" in item:
-            return item
-        image, model = item["image"], self.network.model
+    def __call__(self, inputs: list[dict]) -> list[dict]:
+        """Return a model's input dicts, each with its "trunk_features"."""
+        lacking = {i: item for i, item in enumerate(inputs) if "trunk_features" not in item}
         # Mirroring the features teaches as much as mirroring the image, and costs no second pass.
         # The cells stay in line with the image only if its width needs no padding.
-        mirrored = item.get("mirrored") and image.shape[2] % model.backbone.size_divisibility == 0
-        image = image.flip(2) if mirrored else image
+        stride = self.network.model.backbone.size_divisibility
+        mirrored = {
+            i for i, x in lacking.items() if x.get("mirrored") and x["image"].shape[2] % stride == 0
+        }
+        images = {
+            i: x["image"].flip(2) if i in mirrored else x["image"] for i, x in lacking.items()
+        }
         # Only an image that has an identity is likely to come again. A video's frame has none.
-        if self.cache is None or "identity" not in item or model.device.type != "cpu":
-            features = self._compute(image)
-        else:
-            features = self.cache.get(self._digest, image, partial(self._compute, image))
-        if mirrored:
-            features = {name: x.flip(2) for name, x in features.items()}
-        return item | {"trunk_features": features}
+        features = self._features(images, [i for i, x in lacking.items() if "identity" in x])
+        for i in mirrored:
+            features[i] = {name: x.flip(2) for name, x in features[i].items()}
+        return [
+            item | {"trunk_features": features[i]} if i in lacking else item
+            for i, item in enumerate(inputs)
+        ]
 
-    def _compute(self, image: torch.Tensor) -> Features:
+    def _features(self, images: dict[int, Tensor], to_cache: list[int]) -> dict[int, Features]:
+        cache, keys, features = self.cache, {}, {}
+        if cache is not None:
+            keys = {i: cache.key(self._digest, images[i]) for i in to_cache}
+            features = {i: maps for i, key in keys.items() if (maps := cache.load(key))}
+
+        def compute(i: int) -> Features:
+            maps = self._compute(images[i])
+            return cache.store(keys[i], maps) if cache is not None and i in keys else maps
+
+        missing = [i for i in images if i not in features]
+        apply = _side_by_side if self.network.model.device.type == "cpu" else map
+        return features | dict(zip(missing, apply(compute, missing), strict=True))
+
+    def _compute(self, image: Tensor) -> Features:
         model: Any = self.network.model
         spec = BatchSpec(0, divisibility=model.backbone.size_divisibility)
         with torch.autocast(model.device.type, enabled=False):
@@ -60,3 +81,23 @@ class TrunkFeatures:
         for tensor in model.pixel_mean, model.pixel_std, *trunk.parameters(), *trunk.buffers():
             digest.update(tensor.detach().to(torch.float32, copy=True).contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def _side_by_side(function: Callable[[int], Features], items: Sequence[int]) -> list[Features]:
+    """Map `function` over `items` at once, and share PyTorch's threads out among them.
+
+    One image's operations are too small to keep several cores busy.
+    """
+    threads = torch.get_num_threads()
+    if (workers := min(threads, len(items))) < 2:
+        return list(map(function, items))
+
+    def take_share() -> None:
+        torch.get_num_threads()  # A thread's first use of PyTorch would undo the next line.
+        torch.set_num_threads(threads // workers)
+
+    try:
+        with ThreadPoolExecutor(workers, initializer=take_share) as pool:
+            return list(pool.map(function, items))
+    finally:
+        torch.set_num_threads(threads)  # The workers have changed the default for new threads.

@@ -20,7 +20,8 @@ def misses(cache, numbers, trunk="t"):
     """Ask for some images, check the answers, and return those that had to be computed."""
     computed = []
     for n in numbers:
-        found = cache.get(trunk, image(n), lambda n=n: computed.append(n) or features(n))["a"]
+        key = cache.key(trunk, image(n))
+        found = (cache.load(key) or computed.append(n) or cache.store(key, features(n)))["a"]
         exact = features(n)["a"]
         assert ((found - exact).abs() <= exact.abs().amax(0) * (1 / 254 + 1 / 256)).all()
     return computed

@@ -50,6 +50,11 @@ class AnchorLabeller:
         self.rpn = build_proposal_generator(cfg, build_backbone(cfg).output_shape())
         if self.rpn is None:
             raise InputError("The detector has fixed proposals, so it has no anchors to analyse.")
+        if cfg.MODEL.PROPOSAL_GENERATOR.NAME != "RPN":
+            raise InputError(
+                f"The detector's {cfg.MODEL.PROPOSAL_GENERATOR.NAME} labels anchors by what it "
+                "predicts, and samples none. The paper's analysis is for Detectron2's own RPN."
+            )
         self.num_old = num_old
         self.sizes = int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), cfg.INPUT.MAX_SIZE_TRAIN
 

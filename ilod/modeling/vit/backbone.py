@@ -1,7 +1,7 @@
 """The backbone: a frozen vision transformer under a light, trainable neck.
 
-Shapes: N images, C channels of the neck, D channels of a token, H and W the sides of the grid of
-patches.
+Shapes: N images, C channels of the neck, G of them that the box head reads, D channels of a token,
+H and W the sides of the grid of patches.
 """
 
 from collections.abc import Sequence
@@ -20,12 +20,14 @@ from .trunk import STRIDE, ViTTrunk
 
 __all__ = ["FrozenViT"]
 
+_FINE_CHANNELS = 64  # Of "p3".
+
 
 @BACKBONE_REGISTRY.register()
 class FrozenViT(SplitBackbone):
     """Gives the RPN two narrow maps, and the RoI heads the trunk's own last features beside them.
 
-    The outputs are "p3" and "p4", with C channels at strides 8 and 16, and "regions", which is "p4"
+    The outputs are "p3" and "p4", at strides 8 and 16, and "regions", which is G channels of "p4"
     followed by the D channels of the last block that is read. Since those never change, no step
     loses what a later class will need.
 
@@ -33,24 +35,35 @@ class FrozenViT(SplitBackbone):
         trunk: the vision transformer.
         channels: C.
         dilations: that of each of the neck's residual 3x3 convolutions.
+        grid_channels: G.
+        dropout: the share of the trunk's channels that training hides from the neck in an image.
     """
 
-    capturable = channels_last = True
     size_divisibility = STRIDE
     trunk: ViTTrunk
 
     @configurable
-    def __init__(self, *, trunk: ViTTrunk, channels: int, dilations: Sequence[int]) -> None:
+    def __init__(
+        self,
+        *,
+        trunk: ViTTrunk,
+        channels: int,
+        dilations: Sequence[int],
+        grid_channels: int,
+        dropout: float,
+    ) -> None:
         super().__init__()
         widths = [shape.channels for shape in trunk.output_shape().values()]
-        self.trunk, self.project = trunk, nn.Linear(sum(widths), channels)
+        self.trunk, self.dropout = trunk, nn.Dropout2d(dropout)
+        self.project = nn.Linear(sum(widths), channels)
         self.convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, 1, x, x) for x in dilations)
-        self.upsample = nn.Linear(channels, 4 * channels)
+        self.upsample = nn.Linear(channels, 4 * _FINE_CHANNELS)
+        self.narrow = nn.Linear(channels, grid_channels)
         self._out_features = ["p3", "p4", "regions"]
         self._out_feature_channels = {
-            "p3": channels,
+            "p3": _FINE_CHANNELS,
             "p4": channels,
-            "regions": channels + widths[-1],
+            "regions": grid_channels + widths[-1],
         }
         self._out_feature_strides = {"p3": STRIDE // 2, "p4": STRIDE, "regions": STRIDE}
 
@@ -60,8 +73,9 @@ class FrozenViT(SplitBackbone):
         vit = cfg.MODEL.VIT = CfgNode()
         vit.NAME = "vit_small_patch14_reg4_dinov2.lvd142m"  # A VisionTransformer of timm.
         vit.BLOCKS = [-5, -1]  # The blocks to read. Negative indices count from the end.
-        vit.NECK_CHANNELS = 128
+        vit.NECK_CHANNELS = 96
         vit.NECK_DILATIONS = [1, 2, 4]
+        vit.DROPOUT = 0.1  # The share of the trunk's channels that training hides from the heads.
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
@@ -70,17 +84,28 @@ class FrozenViT(SplitBackbone):
             raise InputError("timm's vision transformers need INPUT.FORMAT RGB.")
         vit = cfg.MODEL.VIT
         trunk = ViTTrunk(vit.NAME, vit.BLOCKS, cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD)
-        return {"trunk": trunk, "channels": vit.NECK_CHANNELS, "dilations": vit.NECK_DILATIONS}
+        return {
+            "trunk": trunk,
+            "channels": vit.NECK_CHANNELS,
+            "dilations": vit.NECK_DILATIONS,
+            "grid_channels": cfg.MODEL.ROI_BOX_HEAD.CONV_DIM,
+            "dropout": vit.DROPOUT,
+        }
+
+    def load_pretrained(self, state: dict[str, torch.Tensor], name: str) -> None:
+        """Load the trunk from a timm checkpoint. `name` is for messages."""
+        self.trunk.load_pretrained(state, name)
 
     def forward_from_trunk(self, features: Features) -> Features:
         """Map the trunk's (N, D, H, W) maps to "p3", "p4" and "regions"."""
         tokens = [features[name].permute(0, 2, 3, 1) for name in self.trunk.output_shape()]
-        p4 = self.project(torch.cat(tokens, 3)).permute(0, 3, 1, 2)
+        joined = self.dropout(torch.cat(tokens, 3).permute(0, 3, 1, 2))
+        p4 = self.project(joined.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         for conv in self.convs:
             p4 = p4 + F.relu(conv(p4))
         cells = p4.permute(0, 2, 3, 1)
-        count, height, width, channels = cells.shape
-        quarters = F.relu(self.upsample(cells)).reshape(count, height, width, 2, 2 * channels)
-        p3 = quarters.transpose(2, 3).reshape(count, 2 * height, 2 * width, channels)
-        regions = torch.cat([cells, tokens[-1].to(cells.dtype)], 3)
+        count, height, width, _ = cells.shape
+        quarters = F.relu(self.upsample(cells)).reshape(count, height, width, 2, -1)
+        p3 = quarters.transpose(2, 3).reshape(count, 2 * height, 2 * width, _FINE_CHANNELS)
+        regions = torch.cat([self.narrow(cells), tokens[-1].to(cells.dtype)], 3)
         return {"p3": p3.permute(0, 3, 1, 2), "p4": p4, "regions": regions.permute(0, 3, 1, 2)}

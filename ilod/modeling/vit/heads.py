@@ -1,6 +1,7 @@
-"""The RPN head and the box head that suit `FrozenViT`.
+"""The RPN head and the RoI heads that suit `FrozenViT`.
 
-Shapes: N images, A anchors of a cell, R regions, P the side of a pooled region.
+Shapes: N images, A anchors of a cell, R regions, K classes, D channels of the trunk, G channels of
+a cell of the pooled grid, P its side.
 """
 
 from typing import Any
@@ -9,10 +10,25 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import ROI_BOX_HEAD_REGISTRY, RPN_HEAD_REGISTRY, build_anchor_generator
+from detectron2.modeling import (
+    ROI_BOX_HEAD_REGISTRY,
+    ROI_HEADS_REGISTRY,
+    RPN_HEAD_REGISTRY,
+    StandardROIHeads,
+    build_anchor_generator,
+    build_box_head,
+)
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.structures import Instances
 from torch import Tensor, nn
 
-__all__ = ["LinearRPNHead", "WhatWhereHead"]
+from ...errors import InputError
+from .pooler import WhatWherePooler
+
+__all__ = ["LinearRPNHead", "RescoringOutputLayers", "WhatWhereHead", "WhatWhereROIHeads"]
+
+_FIRST_OBJECTNESS = -4.0  # Nearly every anchor is background.
+_GROUPS = 4  # The groups of channels in which each cell is compared with the grid's centre.
 
 
 @RPN_HEAD_REGISTRY.register()
@@ -20,69 +36,115 @@ class LinearRPNHead(nn.Module):
     """Predicts from each cell by itself, for a backbone whose neck has already gathered context.
 
     Args:
-        in_channels: those of every level's map.
+        in_channels: those of each level's map.
         num_anchors: A.
     """
 
-    capturable = channels_last = True
-
     @configurable
-    def __init__(self, *, in_channels: int, num_anchors: int) -> None:
+    def __init__(self, *, in_channels: list[int], num_anchors: int) -> None:
         super().__init__()
-        self.num_anchors, self.predictor = num_anchors, nn.Linear(in_channels, 5 * num_anchors)
-        nn.init.normal_(self.predictor.weight, std=0.01)
-        nn.init.zeros_(self.predictor.bias)
+        predictors = [nn.Linear(channels, 5 * num_anchors) for channels in in_channels]
+        for predictor in predictors:
+            nn.init.normal_(predictor.weight, std=0.01)
+            nn.init.zeros_(predictor.bias)
+            nn.init.constant_(predictor.bias[:num_anchors], _FIRST_OBJECTNESS)
+        self.num_anchors, self.predictors = num_anchors, nn.ModuleList(predictors)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: list[ShapeSpec]) -> dict[str, Any]:
         """Return the arguments for the maps of MODEL.RPN.IN_FEATURES."""
         anchors = build_anchor_generator(cfg, input_shape).num_anchors[0]
-        return {"in_channels": input_shape[0].channels, "num_anchors": anchors}
+        return {"in_channels": [shape.channels for shape in input_shape], "num_anchors": anchors}
 
     def forward(self, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Return each level's (N, A, H, W) objectness logits and (N, 4A, H, W) box deltas."""
         with torch.autocast(maps[0].device.type, enabled=False):  # Scores rounded to bf16 tie.
-            both = [self.predictor(x.float().permute(0, 2, 3, 1)).permute(0, 3, 1, 2) for x in maps]
+            both = [
+                predictor(x.permute(0, 2, 3, 1).float()).permute(0, 3, 1, 2)
+                for predictor, x in zip(self.predictors, maps, strict=True)
+            ]
         return [x[:, : self.num_anchors] for x in both], [x[:, self.num_anchors :] for x in both]
 
 
 @ROI_BOX_HEAD_REGISTRY.register()
 class WhatWhereHead(nn.Module):
-    """Reads what a region holds from the trunk's mean feature, and where from the neck's grid.
+    """Reads what a region holds from the trunk's mean features, and where from the neck's grid.
 
     Args:
-        input_shape: that of a pooled region of `FrozenViT`'s "regions".
-        neck_channels: how many of its channels, the first ones, are the neck's.
-        grid_channels: how many each cell of the grid is narrowed to.
+        input_shape: that of `WhatWherePooler`'s vectors.
+        grid_channels: G.
+        side: P.
         width: that of the hidden layers and of the output.
+        dropout: the share of the trunk's channels that training drops.
     """
-
-    capturable = channels_last = True
 
     @configurable
     def __init__(
-        self, input_shape: ShapeSpec, *, neck_channels: int, grid_channels: int, width: int
+        self, input_shape: ShapeSpec, *, grid_channels: int, side: int, width: int, dropout: float
     ) -> None:
         super().__init__()
-        self.what = nn.Linear(input_shape.channels - neck_channels, width)
-        self.narrow = nn.Linear(neck_channels, grid_channels)
-        self.where = nn.Linear(grid_channels * input_shape.height * input_shape.width, width)
+        self.cells, self.dropout = side * side, nn.Dropout(dropout)
+        self.what = nn.Linear(input_shape.channels - self.cells * grid_channels, width)
+        self.cue = nn.Linear(width, grid_channels)  # Tells the grid what to look for.
+        self.cue.weight.data *= 0.1
+        self.where = nn.Linear(self.cells * (grid_channels + _GROUPS), width)
         self.mix = nn.Linear(2 * width, width)
         self.output_shape = ShapeSpec(channels=width)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
-        """Return the arguments: MODEL.ROI_BOX_HEAD.CONV_DIM is the grid's, and FC_DIM the width."""
+        """Return the arguments for MODEL.ROI_BOX_HEAD, whose CONV_DIM is G and FC_DIM the width."""
+        head = cfg.MODEL.ROI_BOX_HEAD
+        if head.CONV_DIM % _GROUPS:
+            raise InputError(f"MODEL.ROI_BOX_HEAD.CONV_DIM must be a multiple of {_GROUPS}.")
         return {
             "input_shape": input_shape,
-            "neck_channels": cfg.MODEL.VIT.NECK_CHANNELS,
-            "grid_channels": cfg.MODEL.ROI_BOX_HEAD.CONV_DIM,
-            "width": cfg.MODEL.ROI_BOX_HEAD.FC_DIM,
+            "grid_channels": head.CONV_DIM,
+            "side": head.POOLER_RESOLUTION,
+            "width": head.FC_DIM,
+            "dropout": cfg.MODEL.VIT.DROPOUT,
         }
 
     def forward(self, regions: Tensor) -> Tensor:
-        """Map (R, channels, P, P) pooled regions to (R, width) embeddings."""
-        cells, count = regions.permute(0, 2, 3, 1), self.narrow.in_features
-        what = self.what(cells[..., count:].detach().mean((1, 2)))
-        where = self.where(F.gelu(self.narrow(cells[..., :count])).flatten(1))
-        return F.relu(self.mix(F.relu(torch.cat([what, where], 1))))
+        """Map `WhatWherePooler`'s vectors to (R, width) embeddings."""
+        vectors, count, channels = regions.flatten(1), self.what.in_features, self.cue.out_features
+        what = F.relu(self.what(self.dropout(vectors[:, :count].detach())))
+        grid = vectors[:, count:].reshape(-1, self.cells, channels)
+        # A cell that is unlike the centre is probably outside the object, whatever its class.
+        gaps = (grid - grid[:, self.cells // 2, None]).square()
+        gaps = (gaps.reshape(-1, self.cells, _GROUPS, channels // _GROUPS).mean(3) + 1e-3).sqrt()
+        grid = torch.cat([F.gelu(grid + self.cue(what)[:, None]), gaps], 2)
+        where = F.relu(self.where(grid.flatten(1)))
+        return F.relu(self.mix(torch.cat([what, where], 1)))
+
+
+class RescoringOutputLayers(FastRCNNOutputLayers):
+    """Detectron2's predictor, whose final scores also count how well a `DenseRPN`'s box fits."""
+
+    @staticmethod
+    def rescore(probabilities: Tensor, objectness: Tensor) -> Tensor:
+        """Return the scores for (..., K) class probabilities and (...) objectness logits."""
+        return probabilities * objectness.sigmoid().sqrt()[..., None]
+
+    def predict_probs(self, predictions: Any, proposals: list[Instances]) -> list[Tensor]:
+        """Return each image's (R, K + 1) scores."""
+        pairs = zip(super().predict_probs(predictions, proposals), proposals, strict=True)
+        return [self.rescore(own, regions.objectness_logits) for own, regions in pairs]
+
+
+@ROI_HEADS_REGISTRY.register()
+class WhatWhereROIHeads(StandardROIHeads):
+    """Detectron2's RoI heads, with `WhatWherePooler` and `RescoringOutputLayers` for the boxes."""
+
+    @classmethod
+    def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        names, head = cfg.MODEL.ROI_HEADS.IN_FEATURES, cfg.MODEL.ROI_BOX_HEAD
+        shape, grid, side = input_shape[names[0]], head.CONV_DIM, head.POOLER_RESOLUTION
+        pooled = ShapeSpec(2 * (shape.channels - grid) + side * side * grid, 1, 1)
+        box_head = build_box_head(cfg, pooled)
+        return {
+            "box_in_features": names,
+            "box_pooler": WhatWherePooler(shape.stride, grid, side),
+            "box_head": box_head,
+            "box_predictor": RescoringOutputLayers(cfg, box_head.output_shape),
+        }
