@@ -52,7 +52,7 @@ DETECTORS = {
     "vit": (
         "frozen",
         {"MODEL.VIT.NAME": "test_vit", "MODEL.VIT.BLOCKS": [0, 2], "MODEL.VIT.NECK_CHANNELS": 16}
-        | {"MODEL.VIT.DROPOUT": 0.0, "MODEL.ROI_BOX_HEAD.CONV_DIM": 8},
+        | {"MODEL.ROI_BOX_HEAD.CONV_DIM": 8},
     ),
     "fpn18": ("r18_fpn", {"MODEL.RESNETS.RES2_OUT_CHANNELS": 64}),
 }

@@ -36,7 +36,6 @@ class FrozenViT(SplitBackbone):
         channels: C.
         dilations: that of each of the neck's residual 3x3 convolutions.
         grid_channels: G.
-        dropout: the share of the trunk's channels that training hides from the neck in an image.
     """
 
     size_divisibility = STRIDE
@@ -50,12 +49,10 @@ class FrozenViT(SplitBackbone):
         channels: int,
         dilations: Sequence[int],
         grid_channels: int,
-        dropout: float,
     ) -> None:
         super().__init__()
         widths = [shape.channels for shape in trunk.output_shape().values()]
-        self.trunk, self.dropout = trunk, nn.Dropout2d(dropout)
-        self.project = nn.Linear(sum(widths), channels)
+        self.trunk, self.project = trunk, nn.Linear(sum(widths), channels)
         self.convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, 1, x, x) for x in dilations)
         self.upsample = nn.Linear(channels, 4 * _FINE_CHANNELS)
         self.narrow = nn.Linear(channels, grid_channels)
@@ -75,7 +72,6 @@ class FrozenViT(SplitBackbone):
         vit.BLOCKS = [-5, -1]  # The blocks to read. Negative indices count from the end.
         vit.NECK_CHANNELS = 96
         vit.NECK_DILATIONS = [1, 2, 4]
-        vit.DROPOUT = 0.1  # The share of the trunk's channels that training hides from the heads.
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
@@ -89,7 +85,6 @@ class FrozenViT(SplitBackbone):
             "channels": vit.NECK_CHANNELS,
             "dilations": vit.NECK_DILATIONS,
             "grid_channels": cfg.MODEL.ROI_BOX_HEAD.CONV_DIM,
-            "dropout": vit.DROPOUT,
         }
 
     def load_pretrained(self, state: dict[str, torch.Tensor], name: str) -> None:
@@ -99,8 +94,7 @@ class FrozenViT(SplitBackbone):
     def forward_from_trunk(self, features: Features) -> Features:
         """Map the trunk's (N, D, H, W) maps to "p3", "p4" and "regions"."""
         tokens = [features[name].permute(0, 2, 3, 1) for name in self.trunk.output_shape()]
-        joined = self.dropout(torch.cat(tokens, 3).permute(0, 3, 1, 2))
-        p4 = self.project(joined.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        p4 = self.project(torch.cat(tokens, 3)).permute(0, 3, 1, 2)
         for conv in self.convs:
             p4 = p4 + F.relu(conv(p4))
         cells = p4.permute(0, 2, 3, 1)

@@ -22,13 +22,11 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ...errors import InputError
 from .pooler import WhatWherePooler
 
 __all__ = ["LinearRPNHead", "RescoringOutputLayers", "WhatWhereHead", "WhatWhereROIHeads"]
 
 _FIRST_OBJECTNESS = -4.0  # Nearly every anchor is background.
-_GROUPS = 4  # The groups of channels in which each cell is compared with the grid's centre.
 
 
 @RPN_HEAD_REGISTRY.register()
@@ -72,22 +70,15 @@ class WhatWhereHead(nn.Module):
 
     Args:
         input_shape: that of `WhatWherePooler`'s vectors.
-        grid_channels: G.
-        side: P.
+        grid_size: how many of their values, the last ones, are the grid's.
         width: that of the hidden layers and of the output.
-        dropout: the share of the trunk's channels that training drops.
     """
 
     @configurable
-    def __init__(
-        self, input_shape: ShapeSpec, *, grid_channels: int, side: int, width: int, dropout: float
-    ) -> None:
+    def __init__(self, input_shape: ShapeSpec, *, grid_size: int, width: int) -> None:
         super().__init__()
-        self.cells, self.dropout = side * side, nn.Dropout(dropout)
-        self.what = nn.Linear(input_shape.channels - self.cells * grid_channels, width)
-        self.cue = nn.Linear(width, grid_channels)  # Tells the grid what to look for.
-        self.cue.weight.data *= 0.1
-        self.where = nn.Linear(self.cells * (grid_channels + _GROUPS), width)
+        self.what = nn.Linear(input_shape.channels - grid_size, width)
+        self.where = nn.Linear(grid_size, width)
         self.mix = nn.Linear(2 * width, width)
         self.output_shape = ShapeSpec(channels=width)
 
@@ -95,27 +86,14 @@ class WhatWhereHead(nn.Module):
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
         """Return the arguments for MODEL.ROI_BOX_HEAD, whose CONV_DIM is G and FC_DIM the width."""
         head = cfg.MODEL.ROI_BOX_HEAD
-        if head.CONV_DIM % _GROUPS:
-            raise InputError(f"MODEL.ROI_BOX_HEAD.CONV_DIM must be a multiple of {_GROUPS}.")
-        return {
-            "input_shape": input_shape,
-            "grid_channels": head.CONV_DIM,
-            "side": head.POOLER_RESOLUTION,
-            "width": head.FC_DIM,
-            "dropout": cfg.MODEL.VIT.DROPOUT,
-        }
+        grid_size = head.CONV_DIM * head.POOLER_RESOLUTION**2
+        return {"input_shape": input_shape, "grid_size": grid_size, "width": head.FC_DIM}
 
     def forward(self, regions: Tensor) -> Tensor:
         """Map `WhatWherePooler`'s vectors to (R, width) embeddings."""
-        vectors, count, channels = regions.flatten(1), self.what.in_features, self.cue.out_features
-        what = F.relu(self.what(self.dropout(vectors[:, :count].detach())))
-        grid = vectors[:, count:].reshape(-1, self.cells, channels)
-        # A cell that is unlike the centre is probably outside the object, whatever its class.
-        gaps = (grid - grid[:, self.cells // 2, None]).square()
-        gaps = (gaps.reshape(-1, self.cells, _GROUPS, channels // _GROUPS).mean(3) + 1e-3).sqrt()
-        grid = torch.cat([F.gelu(grid + self.cue(what)[:, None]), gaps], 2)
-        where = F.relu(self.where(grid.flatten(1)))
-        return F.relu(self.mix(torch.cat([what, where], 1)))
+        vectors, count = regions.flatten(1), self.what.in_features
+        what, where = self.what(vectors[:, :count].detach()), self.where(F.gelu(vectors[:, count:]))
+        return F.relu(self.mix(F.relu(torch.cat([what, where], 1))))
 
 
 class RescoringOutputLayers(FastRCNNOutputLayers):
@@ -140,7 +118,7 @@ class WhatWhereROIHeads(StandardROIHeads):
     def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         names, head = cfg.MODEL.ROI_HEADS.IN_FEATURES, cfg.MODEL.ROI_BOX_HEAD
         shape, grid, side = input_shape[names[0]], head.CONV_DIM, head.POOLER_RESOLUTION
-        pooled = ShapeSpec(2 * (shape.channels - grid) + side * side * grid, 1, 1)
+        pooled = ShapeSpec(shape.channels - grid + side * side * grid, 1, 1)
         box_head = build_box_head(cfg, pooled)
         return {
             "box_in_features": names,

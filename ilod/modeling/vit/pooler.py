@@ -11,13 +11,12 @@ from torch import Tensor, nn
 __all__ = ["WhatWherePooler"]
 
 _CONTEXT = 1.4  # The grid reaches beyond the region, so that it sees where an object goes on.
-_CORE = 0.5  # The share of a region's sides that is least likely to show anything else.
 _SAMPLES = 2  # Along each side of a bin of the grid.
 _MEAN_SAMPLES = 10  # Along each side of a region.
 
 
 class WhatWherePooler(nn.Module):
-    """Pools the trunk's channels to two means, and the neck's to a grid.
+    """Pools the trunk's channels to their mean, and the neck's to a grid.
 
     RoIAlign is linear and separable, so each is a product with the map. That is several times less
     work than pooling a grid of every channel, and it exports as it is.
@@ -43,8 +42,7 @@ class WhatWherePooler(nn.Module):
         """Pool (N, R, 4) boxes from an (N, G + D, H, W) map.
 
         Returns:
-            (N * R, 2 D + P * P * G, 1, 1) vectors: the region's mean, how its core differs from
-            that, and the grid.
+            (N * R, D + P * P * G, 1, 1) vectors: the mean, and then the grid.
         """
         cells, boxes = features.permute(0, 2, 3, 1), boxes.detach() / self.stride
         _, height, width, _ = cells.shape
@@ -54,17 +52,13 @@ class WhatWherePooler(nn.Module):
             return [_weights(*axis, scale, bins, samples).to(cells.dtype) for axis in axes]
 
         tokens = cells[..., self.grid_channels :].detach().flatten(1, 2)
-        whole, core = (
-            (y.transpose(2, 3) * x).flatten(2) @ tokens
-            for y, x in (weights(scale, 1, _MEAN_SAMPLES) for scale in (1.0, _CORE))
-        )
+        y, x = weights(1.0, 1, _MEAN_SAMPLES)
+        mean = (y.transpose(2, 3) * x).flatten(2) @ tokens
         y, x = weights(_CONTEXT, self.side, _SAMPLES)
         rows = y.flatten(1, 2) @ cells[..., : self.grid_channels].flatten(2)
         rows = rows.reshape(-1, self.side, width, self.grid_channels).transpose(1, 2).flatten(2)
         grid = (x.flatten(0, 1) @ rows).flatten(1)
-        return torch.cat([whole.flatten(0, 1), (core - whole).flatten(0, 1), grid], 1)[
-            ..., None, None
-        ]
+        return torch.cat([mean.flatten(0, 1), grid], 1)[..., None, None]
 
 
 def _weights(
