@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 __all__ = [
+    "confident_rpn_distillation",
     "embedding_distillation",
     "feature_distillation",
     "keypoint_distillation",
@@ -177,6 +178,24 @@ def embedding_distillation(teacher: Tensor, student: Tensor) -> Tensor:
     """Return the (...) squared gaps of (..., D) embeddings, over the teacher's squared norms."""
     norm = _precise(teacher.detach()).square().sum(-1).clamp(min=1e-3)
     return _gap(teacher, student, None).square().sum(-1) / norm
+
+
+def confident_rpn_distillation(
+    teacher_logits: Tensor, teacher_deltas: Tensor, student_logits: Tensor, student_deltas: Tensor
+) -> Tensor:
+    """The gaps in objectness and box deltas, averaged with the teacher's objectness as weights.
+
+    Args:
+        teacher_logits, student_logits: (N, A).
+        teacher_deltas, student_deltas: (N, A, 4).
+
+    Returns:
+        A scalar.
+    """
+    weights = _precise(teacher_logits.detach()).sigmoid()
+    error = _gap(teacher_logits, student_logits, None).square()
+    error = error + _gap(teacher_deltas, student_deltas, None).abs().sum(-1)
+    return (weights * error).sum() / weights.sum().clamp(min=1e-6)
 
 
 def mask_distillation(teacher: Tensor, student: Tensor, mask: Tensor | None = None) -> Tensor:

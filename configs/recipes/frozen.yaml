@@ -11,14 +11,15 @@ ILOD:
   CACHE_GB: 3.0
   COMPLETION:
     DISTILL_FEATURES: False  # The trunk cannot forget, and the term keeps the neck from learning.
+    REHEARSED: 3
   SOLVER:
     OPTIMIZER: muon
     CLIP_NORM: 10.0
     DECAY_SHARE: 0.8
-    EPOCHS: 4.0
+    EPOCHS: 5.0
     MIN_ITER: 800
   INCREMENT:
-    BASE_LR: 0.0015
+    BASE_LR: 0.002
     EPOCHS: 2.0
     MIN_ITER: 100
   INPUT_FROM_DATA:

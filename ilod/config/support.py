@@ -49,9 +49,10 @@ def require_supported(cfg: CfgNode) -> None:
                 f"{key} is {value}, which ilod cannot honour. "
                 f"It supports {' and '.join(map(str, choices))}."
             )
-    if cfg.MODEL.ROI_HEADS.NAME == "WhatWhereROIHeads" and cfg.MODEL.LOAD_PROPOSALS:
+    suits = cfg.MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG and not cfg.MODEL.LOAD_PROPOSALS
+    if cfg.MODEL.ROI_HEADS.NAME == "WhatWhereROIHeads" and not suits:
         raise InputError(
-            "WhatWhereROIHeads needs an RPN's objectness, so not MODEL.LOAD_PROPOSALS."
+            "WhatWhereROIHeads needs an RPN, and MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG True."
         )
     if cfg.MODEL.ROI_HEADS.NAME == "Res5ROIHeads" and cfg.MODEL.RESNETS.DEPTH < 50:
         raise InputError(

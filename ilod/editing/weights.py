@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..checkpoint.weights import CLASSIFIER, PER_CLASS, State
+from ..methods.mosaic import Mosaic, has_patches
 from ..methods.prototypes import Prototypes
-from ..modeling.heads import BoxHead
 from ..modeling.meta_arch import IncrementalRCNN
+from ..modeling.network import Network
 from .classes import ClassEdit
 from .classifier import fit_classifier, invented_margins, mean_of_groups
 
@@ -41,23 +42,29 @@ def edit_weights(model: IncrementalRCNN, prototypes: Prototypes | None, edit: Cl
         if PER_CLASS.fullmatch(key) and len(rows) == per_class * count:  # Or it is class-agnostic.
             edited[key] = mean_of_groups(rows.unflatten(0, (count, -1)), edit.groups).flatten(0, 1)
     layers = [x.removesuffix("bias") for x in state if CLASSIFIER.fullmatch(x) and "bias" in x]
-    for layer, head in zip(layers, model.runtime().student.box_heads, strict=True):
+    for stage, layer in enumerate(layers):
         weight, bias = state[f"{layer}weight"], state[f"{layer}bias"]
-        margins = _typical_margins(head, weight, prototypes)
+        margins = _typical_margins(model.runtime().student, stage, weight, prototypes)
         rows = fit_classifier(torch.cat([weight, bias[:, None]], 1), margins, edit.groups)
         edited |= {f"{layer}weight": rows[:, :-1].clone(), f"{layer}bias": rows[:, -1].clone()}
     return edited
 
 
-def _typical_margins(head: BoxHead, weight: Tensor, prototypes: Prototypes | None) -> Tensor:
+def _typical_margins(
+    network: Network, stage: int, weight: Tensor, prototypes: Prototypes | None
+) -> Tensor:
     """Return (M, K) margins on regions of every class: from its prototypes, or else invented."""
-    generator = torch.Generator().manual_seed(0)
+    generator, head = torch.Generator().manual_seed(0), network.box_heads[stage]
     classes = torch.arange(_REGIONS) % (len(weight) - 1)
     margins = invented_margins(weight, classes, generator)
     if prototypes is not None:
         for rows in torch.isin(classes, prototypes.classes).nonzero()[:, 0].split(_BATCH):
             pooled = _regions(prototypes, classes[rows], generator)
-            logits = head.logits(F.interpolate(pooled, head.pooler.pooling.size))
+            if has_patches(network):
+                mosaic = Mosaic(pooled)
+                logits = head(mosaic.features(network), mosaic.boxes(network)).logits[0]
+            else:
+                logits = head.logits(F.interpolate(pooled, head.pooler.size))
             margins[rows] = logits[:, :-1] - logits[:, -1:]
     return margins
 

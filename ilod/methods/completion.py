@@ -15,16 +15,25 @@ from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from torch import Tensor
 
-from ..losses import embedding_distillation, teacher_cross_entropy, weighted_box_distillation
+from ..losses import (
+    confident_rpn_distillation,
+    embedding_distillation,
+    teacher_cross_entropy,
+    weighted_box_distillation,
+)
 from ..modeling.batch import PADDING, Targets
 from ..modeling.boxes import pairwise_iou
 from ..modeling.iteration import Iteration
 from ..modeling.method import register_method
-from ..modeling.network import ModelOutputs
+from ..modeling.network import ModelOutputs, Network
 from .faster_ilod import FasterILOD
+from .mosaic import Mosaic, has_patches
 from .prototypes import Prototypes
 
 __all__ = ["Completion"]
+
+_MOSAIC_FEATURE_WEIGHT = 2.0  # Beside the terms on the RPN and on the box head.
+_MOSAIC_REGIONS = 4  # Of each patch.
 
 
 @register_method("completion")
@@ -42,6 +51,7 @@ class Completion(FasterILOD):
         super().__init__(cfg)
         self.completion, self.roi_weight = cfg.ILOD.COMPLETION, 0.0
         self.feature_weight *= self.completion.DISTILL_FEATURES
+        self.rpn_weight *= cfg.MODEL.PROPOSAL_GENERATOR.NAME != "DenseRPN"  # See `rpn_losses`.
         self.register_buffer("means", None, persistent=False)
         self.register_buffer("spreads", None, persistent=False)
 
@@ -80,6 +90,10 @@ class Completion(FasterILOD):
             torch.cat([labelled.boxes, found.boxes], 1), torch.cat([labelled.classes, classes], 1)
         )
 
+    def rpn_losses(self, iteration: Iteration) -> dict[str, Tensor]:
+        """Let the teacher label a `DenseRPN`'s other anchors, in place of Faster ILOD's term."""
+        return iteration.rpn_losses(teacher=iteration.teacher)
+
     def box_losses(self, iteration: Iteration) -> dict[str, Tensor]:
         """Train regions near a ground-truth box on its label, and all others on the teacher."""
         regions, student = iteration.samples.regions, iteration.predictions
@@ -103,21 +117,42 @@ class Completion(FasterILOD):
         return losses
 
     def rehearse(self, iteration: Iteration, means: Tensor) -> Tensor:
-        """Return the student's cross-entropy with the teacher, on noisy prototypes.
+        """Return how far the student is from the teacher, on noisy prototypes.
 
         Args:
-            iteration: gives both box heads.
+            iteration: gives both models.
             means: the (M, C, P, P) prototypes of the old classes.
         """
-        old, new = (
-            x.network.box_heads[iteration.stage] for x in (iteration.teacher, iteration.student)
-        )
         count = self.completion.REHEARSED * len(iteration.labels)
         drawn = torch.randint(len(means), (count,), device=means.device)
-        pooled = means[drawn].float()
-        pooled += self.spreads[drawn, :, None, None] * torch.randn_like(pooled)
+        pooled, spreads = means[drawn].float(), self.spreads[drawn, :, None, None]
+        noise = torch.randn_like(pooled)
+        networks = iteration.teacher.network, iteration.student.network
+        if has_patches(networks[1]):
+            # Half of the noise is shared by a patch's cells, or its mean would never vary.
+            noise = (noise + torch.randn_like(spreads)) / math.sqrt(2)
+            return _rehearse_mosaic(Mosaic(pooled + spreads * noise), *networks, iteration.stage)
+        pooled += spreads * noise
+        old, new = (network.box_heads[iteration.stage] for network in networks)
         pooled = F.interpolate(pooled, new.pooler.size)
-        pooled = pooled.to(
-            iteration.student.network.kernels.dtype, memory_format=torch.channels_last
-        )
+        pooled = pooled.to(networks[1].kernels.dtype, memory_format=torch.channels_last)
         return teacher_cross_entropy(old.logits(pooled), new.logits(pooled)).mean()
+
+
+def _rehearse_mosaic(mosaic: Mosaic, teacher: Network, student: Network, stage: int) -> Tensor:
+    """Compare the two models' box heads, feature maps and RPNs on a mosaic of prototypes."""
+    old_maps, new_maps = mosaic.features(teacher), mosaic.features(student)
+    boxes = mosaic.boxes(student, jittered=_MOSAIC_REGIONS)
+    old, new = teacher.box_heads[stage](old_maps, boxes), student.box_heads[stage](new_maps, boxes)
+    drift = embedding_distillation(old.embedding, new.embedding)
+    loss = (teacher_cross_entropy(old.logits, new.logits) + drift).mean()
+    if teacher.rpn_head is None or student.rpn_head is None:
+        return loss
+    old_levels, new_levels = (
+        [x[name] for name in student.rpn.in_features] for x in (old_maps, new_maps)
+    )
+    for before, after in zip(old_levels, new_levels, strict=True):
+        drift = embedding_distillation(before.movedim(1, -1), after.movedim(1, -1))
+        loss = loss + _MOSAIC_FEATURE_WEIGHT * drift.mean()
+    outputs = *teacher.rpn_head(old_levels), *student.rpn_head(new_levels)
+    return loss + confident_rpn_distillation(*(torch.cat(levels, 1) for levels in outputs))

@@ -53,7 +53,11 @@ class FasterILOD(Method):
         distilled = {
             f"loss_distill_{x}": weight * term(iteration) for x, weight, term in terms if weight
         }
-        return iteration.detection_losses(self.box_losses) | distilled
+        return iteration.detection_losses(self.box_losses, self.rpn_losses) | distilled
+
+    def rpn_losses(self, iteration: Iteration) -> dict[str, Tensor]:
+        """Return the RPN's own losses."""
+        return iteration.rpn_losses()
 
     def box_losses(self, iteration: Iteration) -> dict[str, Tensor]:
         """Return the box head's losses on the sampled regions, at one stage of a cascade."""

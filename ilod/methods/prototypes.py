@@ -1,6 +1,7 @@
 """What a model folder remembers of its classes: a few averages of their pooled features.
 
-They are the box head's input, so the head can rehearse a class without any image of it.
+They are the box head's input, so the head can rehearse a class without any image of it. Those of a
+frozen vision transformer are taken earlier, as `mosaic` describes.
 Shapes: M prototypes, C channels, P the side of a pooled region.
 """
 
@@ -18,6 +19,9 @@ from torch import Tensor
 from ..checkpoint.model_folder import ModelFolder
 from ..checkpoint.weights import read_tensors, write_tensors
 from ..errors import InputError
+from ..modeling.batch import Batch
+from ..modeling.network import Network
+from .mosaic import cut_patches, has_patches
 
 __all__ = ["Prototypes", "collect_prototypes"]
 
@@ -75,7 +79,7 @@ def collect_prototypes(
     pooled: dict[int, dict[Hashable, Tensor]] = defaultdict(dict)
     with inference_context(model):
         network = model.runtime().student
-        head = network.box_heads[0]
+        pool = cut_patches if has_patches(network) else _pool_regions
         for inputs in batches:
             if len(done | old) == model.roi_heads.num_classes:
                 break
@@ -83,9 +87,7 @@ def collect_prototypes(
             if not inputs:
                 continue
             batch = model.collate(inputs, training=True)
-            features = network.backbone.run_rest(network.trunk_features(batch))
-            regions = head.pooler([features[name] for name in head.in_features], batch.boxes)
-            regions = F.adaptive_avg_pool2d(regions.float(), min(regions.shape[-1], _SIDE))
+            regions = pool(network, batch)
             # An object is known by its image and its place in the image's list.
             keys = product(map(_image_key, inputs), range(batch.classes.shape[1]))
             for key, index, region in zip(
@@ -101,6 +103,12 @@ def collect_prototypes(
     ]
     parts = [earlier, *parts] if earlier else parts
     return Prototypes(*map(torch.cat, zip(*parts, strict=True))) if parts else None
+
+
+def _pool_regions(network: Network, batch: Batch) -> Tensor:
+    head, features = network.box_heads[0], network.backbone.run_rest(network.trunk_features(batch))
+    regions = head.pooler([features[name] for name in head.in_features], batch.boxes)
+    return F.adaptive_avg_pool2d(regions.float(), min(regions.shape[-1], _SIDE))
 
 
 def _image_key(item: dict) -> Hashable:

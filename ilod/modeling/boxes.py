@@ -8,6 +8,7 @@ __all__ = [
     "clip",
     "decode",
     "encode",
+    "enlarge",
     "intersection",
     "iou_and_giou",
     "pairwise_iou",
@@ -50,6 +51,12 @@ def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
     """Clip (N, M, 4) boxes to their images, whose (N, 2) sizes are width and height."""
     return minimum(boxes.clamp(min=0), sizes.repeat(1, 2)[:, None])
+
+
+def enlarge(boxes: Tensor, factor: float) -> Tensor:
+    """Scale (..., 4) boxes about their centres."""
+    centre, size = _centre_and_size(boxes)
+    return cat([centre - factor / 2 * size, centre + factor / 2 * size], -1)
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

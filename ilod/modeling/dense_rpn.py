@@ -33,7 +33,13 @@ class DenseRPN(RPN):
     """
 
     def batched_losses(
-        self, anchors: list[Tensor], logits: Tensor, deltas: Tensor, targets: Targets, valid: Tensor
+        self,
+        anchors: list[Tensor],
+        logits: Tensor,
+        deltas: Tensor,
+        targets: Targets,
+        valid: Tensor,
+        teacher: tuple[Tensor, Tensor] | None = None,
     ) -> dict[str, Tensor]:
         """Return the weighted "loss_rpn_cls" and "loss_rpn_loc".
 
@@ -42,6 +48,8 @@ class DenseRPN(RPN):
             logits, deltas: the (N, A) objectness logits and the (N, A, 4) box deltas.
             targets: the boxes to learn.
             valid: (N, A) flags, which are False on the padding.
+            teacher: logits and deltas for the anchors that match no box, which are otherwise
+                background.
         """
         every = torch.cat(anchors)
 
@@ -64,13 +72,15 @@ class DenseRPN(RPN):
 
         iou, giou = overlaps(indices)
         wanted = _by_anchor(logits, indices, iou.detach().clamp(min=_LOWEST_TARGET) * positive)
+        counted, box_error = (valid & ~in_crowd) | (wanted > 0), ((1 - giou) * positive).sum()
+        if teacher is not None:
+            others = teacher[0].sigmoid() * (wanted == 0) * counted
+            box_error = box_error + ((deltas - teacher[1]).abs().mean(2) * others.square()).sum()
+            wanted = wanted + others
         error = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-        error = error * (logits.sigmoid() - wanted).square()
+        error = (error * (logits.sigmoid() - wanted).square() * counted).sum()
         count = positive.sum().clamp(min=1)
-        losses = {
-            "loss_rpn_cls": (error * ((valid & ~in_crowd) | (wanted > 0))).sum() / count,
-            "loss_rpn_loc": ((1 - giou) * positive).sum() / count,
-        }
+        losses = {"loss_rpn_cls": error / count, "loss_rpn_loc": box_error / count}
         return {name: x * self.loss_weight.get(name, 1.0) for name, x in losses.items()}
 
     def label_and_sample_anchors(

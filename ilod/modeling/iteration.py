@@ -107,11 +107,16 @@ class Iteration:
         valid = self.samples.regions.valid
         return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)
 
-    def detection_losses(self, box_losses: Callable[["Iteration"], Losses] | None = None) -> Losses:
+    def detection_losses(
+        self,
+        box_losses: Callable[["Iteration"], Losses] | None = None,
+        rpn_losses: Callable[["Iteration"], Losses] | None = None,
+    ) -> Losses:
         """Return the detector's own losses, with Detectron2's names, weights and normalisation.
 
         Args:
             box_losses: a function to call at every stage, in place of `Iteration.box_losses`.
+            rpn_losses: a function to call in place of `Iteration.rpn_losses`.
         """
         losses: Losses = {}
         for current in self.stages():
@@ -120,7 +125,7 @@ class Iteration:
                 name + suffix: x
                 for name, x in (box_losses or Iteration.box_losses)(current).items()
             }
-        return losses | self._instance_losses() | self._rpn_losses()
+        return losses | self._instance_losses() | (rpn_losses or Iteration.rpn_losses)(self)
 
     def box_losses(self, error: Tensor | None = None, regress: Tensor | None = None) -> Losses:
         """Return the box head's "loss_cls" and "loss_box_reg".
@@ -140,14 +145,23 @@ class Iteration:
         losses = {"loss_cls": self.region_mean(error), "loss_box_reg": self.region_mean(box_error)}
         return _weighted(losses, predictor.loss_weight)
 
-    def _rpn_losses(self) -> Losses:
+    def rpn_losses(self, teacher: ModelOutputs | None = None) -> Losses:
+        """Return the RPN's "loss_rpn_cls" and "loss_rpn_loc", or nothing if there is no RPN.
+
+        Args:
+            teacher: gives the targets of a `DenseRPN`'s anchors that match no box. Detectron2's RPN
+                takes those for background.
+        """
         rpn, anchors = self.student.network.rpn, self.samples.anchors
         if rpn is None:
             return {}
         logits, deltas = torch.cat(self.student.objectness, 1), torch.cat(self.student.deltas, 1)
         if isinstance(rpn, DenseRPN):
             valid = torch.cat(self.student.anchor_masks, 1)
-            return rpn.batched_losses(self.student.anchors, logits, deltas, self.targets, valid)
+            others = teacher and (torch.cat(teacher.objectness, 1), torch.cat(teacher.deltas, 1))
+            return rpn.batched_losses(
+                self.student.anchors, logits, deltas, self.targets, valid, others
+            )
         assert anchors is not None
         logits, deltas = logits.gather(1, anchors.indices), take(deltas, anchors.indices)
         error = F.binary_cross_entropy_with_logits(

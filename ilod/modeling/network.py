@@ -16,6 +16,7 @@ from .batch import PADDING, Batch
 from .boxes import area, clip, decode, take
 from .heads import Predictions, RPNHead, box_heads, instance_heads
 from .layers import Mode
+from .voting import VotingOutputLayers
 
 __all__ = ["ModelOutputs", "Network", "PaddedDetections", "Regions"]
 
@@ -216,13 +217,13 @@ class ModelOutputs:
         """Return the final detections. Whatever is not given follows the model's test settings.
 
         Args:
-            regions: the proposals to classify. Their scores are then the box head's alone.
+            regions: the proposals to classify. If they are given, only the box head counts.
             threshold: the score that a detection must exceed.
             nms_threshold: the IoU above which a detection suppresses a worse one of its class.
             count: how many detections to keep of each image.
         """
         predictor = self.network.box_heads[-1].predictor
-        rescored = regions is None and hasattr(predictor, "rescore")
+        votes = regions is None and isinstance(predictor, VotingOutputLayers)
         regions = self.proposals() if regions is None else regions
         threshold = predictor.test_score_thresh if threshold is None else threshold
         nms_threshold = predictor.test_nms_thresh if nms_threshold is None else nms_threshold
@@ -232,16 +233,24 @@ class ModelOutputs:
             by_stage.append(logits.softmax(-1)[..., :-1])
             boxes = self.refine(boxes, deltas, stage) if stage + 1 < self.num_stages else boxes
         scores = torch.stack(by_stage).mean(0)
-        scores = predictor.rescore(scores, self._test_proposals.scores) if rescored else scores
+        scores = predictor.rescore(scores, self._test_proposals.scores) if votes else scores
         boxes = decode(
             boxes[:, :, None], deltas.unflatten(-1, (-1, 4)), predictor.box2box_transform
         )
         usable = (scores > threshold) & regions.valid[..., None] & boxes.isfinite().all(-1)
-        boxes = clip(boxes.expand(*scores.shape, 4).flatten(1, 2), self.batch.sizes)
+        every = clip(boxes.expand(*scores.shape, 4).flatten(1, 2), self.batch.sizes)
         classes = torch.arange(scores.shape[-1], device=scores.device).expand(scores.shape)
-        scores, classes, usable = (x.flatten(1) for x in (scores, classes, usable))
         count = count or predictor.test_topk_per_image
-        return self._suppress(boxes, scores, classes, usable, nms_threshold, count)
+        found = self._suppress(
+            every, scores.flatten(1), classes.flatten(1), usable.flatten(1), nms_threshold, count
+        )
+        if not votes:
+            return found
+        voters = (
+            clip(boxes[:, :, 0], self.batch.sizes).nan_to_num(),
+            scores * regions.valid[..., None],
+        )
+        return found._replace(boxes=predictor.vote(found.boxes, found.classes, *voters))
 
     def _suppress(
         self,

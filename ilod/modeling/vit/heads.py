@@ -1,7 +1,6 @@
 """The RPN head and the RoI heads that suit `FrozenViT`.
 
-Shapes: N images, A anchors of a cell, R regions, K classes, D channels of the trunk, G channels of
-a cell of the pooled grid, P its side.
+Shapes: N images, A anchors of a cell, R regions, G channels of a cell of the pooled grid.
 """
 
 from typing import Any
@@ -18,13 +17,12 @@ from detectron2.modeling import (
     build_anchor_generator,
     build_box_head,
 )
-from detectron2.modeling.roi_heads import FastRCNNOutputLayers
-from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ..voting import VotingOutputLayers
 from .pooler import WhatWherePooler
 
-__all__ = ["LinearRPNHead", "RescoringOutputLayers", "WhatWhereHead", "WhatWhereROIHeads"]
+__all__ = ["LinearRPNHead", "WhatWhereHead", "WhatWhereROIHeads"]
 
 _FIRST_OBJECTNESS = -4.0  # Nearly every anchor is background.
 
@@ -96,23 +94,9 @@ class WhatWhereHead(nn.Module):
         return F.relu(self.mix(F.relu(torch.cat([what, where], 1))))
 
 
-class RescoringOutputLayers(FastRCNNOutputLayers):
-    """Detectron2's predictor, whose final scores also count how well a `DenseRPN`'s box fits."""
-
-    @staticmethod
-    def rescore(probabilities: Tensor, objectness: Tensor) -> Tensor:
-        """Return the scores for (..., K) class probabilities and (...) objectness logits."""
-        return probabilities * objectness.sigmoid().sqrt()[..., None]
-
-    def predict_probs(self, predictions: Any, proposals: list[Instances]) -> list[Tensor]:
-        """Return each image's (R, K + 1) scores."""
-        pairs = zip(super().predict_probs(predictions, proposals), proposals, strict=True)
-        return [self.rescore(own, regions.objectness_logits) for own, regions in pairs]
-
-
 @ROI_HEADS_REGISTRY.register()
 class WhatWhereROIHeads(StandardROIHeads):
-    """Detectron2's RoI heads, with `WhatWherePooler` and `RescoringOutputLayers` for the boxes."""
+    """Detectron2's RoI heads, with `WhatWherePooler` and `VotingOutputLayers` for the boxes."""
 
     @classmethod
     def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
@@ -124,5 +108,5 @@ class WhatWhereROIHeads(StandardROIHeads):
             "box_in_features": names,
             "box_pooler": WhatWherePooler(shape.stride, grid, side),
             "box_head": box_head,
-            "box_predictor": RescoringOutputLayers(cfg, box_head.output_shape),
+            "box_predictor": VotingOutputLayers(cfg, box_head.output_shape),
         }
