@@ -107,8 +107,12 @@ class Detector:
         limits = self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
         sizes = {i: resized_shape(x.shape[0], x.shape[1], *limits) for i, x in enumerate(images)}
         instances: dict[int, Instances] = {}
+        inputs = {}
+        if self.model.device.type == "cpu" and (trunk := self.model.runtime().add_trunk_features):
+            # A batch has images of one size, and often too few to keep every core on the trunk.
+            inputs = dict(enumerate(trunk([self._input(images[i], sizes[i]) for i in sizes])))
         for batch in detection_batches(self.cfg, sizes):
-            results = self.model([self._input(images[i], sizes[i]) for i in batch])
+            results = self.model([inputs.get(i) or self._input(images[i], sizes[i]) for i in batch])
             instances |= {i: result["instances"] for i, result in zip(batch, results, strict=True)}
         return [instances[i] for i in sizes]
 

@@ -24,6 +24,7 @@ from ilod.methods import METHODS
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORT = ["MODEL.WEIGHTS", "", "SOLVER.MAX_ITER", "2", "INPUT.MIN_SIZE_TEST", "64"]
+TINY_VIT = ["MODEL.VIT.NAME", "test_vit", "INPUT.MIN_SIZE_TRAIN", "64"]
 
 
 def examples(page, language):
@@ -41,7 +42,7 @@ def folder(tmp_path, scenes, monkeypatch):
 def test_the_tutorial(folder):
     for line in "".join(examples("tutorial.md", "console")).splitlines():
         arguments = shlex.split(line)[1:]
-        short = {"train": SHORT, "add": SHORT[2:]}.get(arguments[0], [])
+        short = {"train": [*SHORT, *TINY_VIT], "add": SHORT[2:]}.get(arguments[0], [])
         # An untrained detector detects nothing to measure retention by.
         gated = "--min-retention" in arguments
         with pytest.raises(SystemExit, match=r"^3$") if gated else contextlib.nullcontext():
@@ -64,7 +65,7 @@ def test_the_tutorial(folder):
         "mine", lambda: training_records(load_dataset("my_data"), ["star"], ["star"]), ["star"]
     )
     starred = {record["file_name"] for record in DatasetCatalog.get("mine")}
-    cfg = get_cfg()
+    add_ilod_config(cfg := get_cfg())
     cfg.merge_from_file("first/config.yaml")
     own = ["DATASETS.TRAIN", ("mine",), "DATASETS.TEST", ("mine",), "DATALOADER.NUM_WORKERS", 0]
     cfg.merge_from_list([*own, "OUTPUT_DIR", "pipeline"])

@@ -183,7 +183,7 @@ def _paper(parser: ArgumentParser) -> None:
 
 def _train(parser: ArgumentParser) -> None:
     _training(parser)
-    text = "the detector (default: base on a GPU, small on a CPU); frozen is built on DINOv2"
+    text = "frozen (the default) is built on DINOv2; small and base are stock ResNet detectors"
     parser.add_argument("--preset", choices=["frozen", "small", "base"], help=text)
 
 

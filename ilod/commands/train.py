@@ -1,4 +1,4 @@
-"""`ilod train`: a first detector from ImageNet weights, and the helpers that `add` shares."""
+"""`ilod train`: a first detector from pretrained weights, and the helpers that `add` shares."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,7 +45,7 @@ def train(
         data: a VOC, COCO or YOLO dataset.
         out: the model folder to create. It must not hold another model.
         classes: the classes to learn, in this order; by default all that have a box.
-        preset: the detector and its recipe: "frozen", "small" or "base".
+        preset: the detector and its recipe: "frozen", which is the default, "small" or "base".
         val: a dataset to validate on, in place of the data's own split or a held-out share.
         iters: the number of iterations; by default it follows the amount of data.
         seed: the random seed for the training and the held-out share.

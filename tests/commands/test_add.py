@@ -120,7 +120,7 @@ def test_train_holds_out_images_and_eval_keeps_to_them(ilod_command, scenes, tmp
     for path in [*scenes.glob("JPEGImages/*"), *scenes.glob("Annotations/*")]:
         shutil.copy(path, data)
     settings = ["MODEL.WEIGHTS", "", "INPUT.MIN_SIZE_TRAIN", 64, "INPUT.MIN_SIZE_TEST", 64]
-    ilod_command("train", data, *settings, "--out", tmp_path / "out", *QUICK)
+    ilod_command("train", data, "--preset", "small", *settings, "--out", tmp_path / "out", *QUICK)
     split = read(tmp_path / "out/split.json")
     assert sorted(split["train"] + split["val"]) == [
         Path(x["file_name"]).name for x in load_dataset(data).records

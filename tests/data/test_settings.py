@@ -59,3 +59,12 @@ def test_paths_are_cut_to_their_last_part(tmp_path):
     (tmp_path / "My Models").mkdir()
     text = f"Saving to {tmp_path}/My Models/a.pth at 3 s/iter, from https://host/b/c and '/d/e'"
     assert text_without_paths(text) == "Saving to a.pth at 3 s/iter, from https://host/b/c and 'e'"
+
+
+@pytest.mark.parametrize(("side", "longest"), [(60, None), (40, 640), (15, 768)])
+def test_the_frozen_detectors_input_follows_its_objects(side, longest):
+    cfg, records = load_config(SHIPPED / "recipes/frozen.yaml"), photos(640, 480, side)
+    values = size_for(cfg, records, ["a"], "data")
+    assert values.get("INPUT.MAX_SIZE_TEST") == values.get("INPUT.MAX_SIZE_TRAIN") == longest
+    assert size_for(cfg, records, ["a"], "data", may_grow=False) == {}
+    assert size_for(cfg, records, ["a"], "data", ["INPUT.MAX_SIZE_TEST"]) == {}

@@ -66,7 +66,9 @@ class FrozenViT(SplitBackbone):
 
     @classmethod
     def add_config(cls, cfg: CfgNode) -> None:
-        """Declare the keys of MODEL.VIT."""
+        """Declare the keys of MODEL.VIT, unless a model's config has already given them values."""
+        if "VIT" in cfg.MODEL:
+            return
         vit = cfg.MODEL.VIT = CfgNode()
         vit.NAME = "vit_small_patch14_reg4_dinov2.lvd142m"  # A VisionTransformer of timm.
         vit.BLOCKS = [-5, -1]  # The blocks to read. Negative indices count from the end.

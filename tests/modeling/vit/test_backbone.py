@@ -138,7 +138,18 @@ def test_the_cache_only_rounds_and_follows_the_trunks_weights(tmp_path):
     assert relative_error(features(known), warm) > 0.1
 
 
-def test_train_add_export_and_a_stock_predictor(scenes, tmp_path, capsys):
+def test_images_side_by_side_get_the_features_that_they_get_alone(tmp_path):
+    model, inputs = tiny.student(tmp_path, "vit").eval(), tiny.batch()
+    add_features, before, found = model.runtime().add_trunk_features, torch.get_num_threads(), []
+    for threads in 1, 2:
+        torch.set_num_threads(threads)
+        found.append([item["trunk_features"] for item in add_features(inputs)])
+        assert torch.get_num_threads() == threads
+    torch.set_num_threads(before)
+    torch.testing.assert_close(*found)
+
+
+def test_train_add_edit_export_and_a_stock_predictor(scenes, tmp_path, capsys):
     sizes = [
         x
         for key in ("MIN", "MAX")
@@ -147,7 +158,7 @@ def test_train_add_export_and_a_stock_predictor(scenes, tmp_path, capsys):
     ]
     own = ["MODEL.VIT.NAME", "test_vit", "MODEL.WEIGHTS", "", *sizes]
     first, second = tmp_path / "first", tmp_path / "second"
-    ilod.train(scenes, first, preset="frozen", classes=["star", "cross"], iters=3, settings=own)
+    ilod.train(scenes, first, classes=["star", "cross"], iters=3, settings=own)
     results = ilod.add(first, scenes, second, classes=["circle"], iters=3)
 
     pixels = read_image(scenes / "JPEGImages/test_0000.jpg")
@@ -157,5 +168,10 @@ def test_train_add_export_and_a_stock_predictor(scenes, tmp_path, capsys):
     exec(textwrap.dedent(usage), names := {})
     stock = names["predictor"](pixels[..., ::-1])["instances"]
     torch.testing.assert_close(ours.scores[:10], stock.scores[:10], atol=2e-3, rtol=0)
+    torch.testing.assert_close(
+        ours.pred_boxes.tensor[0], stock.pred_boxes.tensor[0], atol=1, rtol=0
+    )
+    ilod.edit(second, tmp_path / "edited", remove=["star"])
+    assert ilod.Detector.open(tmp_path / "edited").class_names == ["cross", "circle"]
     for kind in "onnx", "torchscript":  # Each export is checked against the model, at two sizes.
         ilod.export_to(second, tmp_path / f"model.{kind}", format=kind)
