@@ -29,27 +29,28 @@ RUNS = [*PROTOCOLS, *SHOTS, "joint"]
 METHODS = ["completion", "faster_ilod", "finetune"]
 
 
-def with_few_images(training: Training, shots: int, seed: int) -> Training:
+def with_few_images(training: Training, shots: int, draw: int) -> Training:
     """Return a step that trains on `shots` of its images for each class that it has boxes of."""
     name = training.cfg.DATASETS.TRAIN[0]
     records, chosen = sorted(get_records(name, True), key=lambda x: x["image_id"]), {}
     for index, class_name in enumerate(training.class_names):
         own = [x for x in records if any(box["category_id"] == index for box in x["annotations"])]
-        random.Random(f"{class_name} {seed}").shuffle(own)
+        random.Random(f"{class_name} {draw}").shuffle(own)
         chosen |= {record["image_id"]: record for record in own[:shots]}
-    register(subset := f"{name}_{shots}_{seed}", lambda: [*chosen.values()], training.class_names)
-    values = {"DATASETS.TRAIN": (subset,), "OUTPUT_DIR": f"{training.cfg.OUTPUT_DIR}_{shots}-shot"}
+    register(subset := f"{name}_{shots}_{draw}", lambda: [*chosen.values()], training.class_names)
+    values = {
+        "DATASETS.TRAIN": (subset,),
+        "OUTPUT_DIR": f"{training.cfg.OUTPUT_DIR}_{shots}-shot_{draw}",
+    }
     return replace(training, cfg=changed(training.cfg, values))
 
 
-def final_scores(
-    run: str, method: str, seed: int, out: Path, settings: list[str]
-) -> dict[str, Any]:
+def final_scores(run: str, method: str, args: argparse.Namespace) -> dict[str, Any]:
     """Train what one cell of the table needs, and score its last step."""
     file = SHIPPED / "frozen" / f"{run if run in PROTOCOLS else '15+5'}.yaml"
-    trainings = plan(configure(str(file), method, seed, out, settings))
+    trainings = plan(configure(str(file), method, args.seed, args.out, args.set))
     if run in SHOTS:
-        trainings[-1] = with_few_images(trainings[-1], SHOTS[run], seed)
+        trainings[-1] = with_few_images(trainings[-1], SHOTS[run], args.draw)
     for training in trainings[-1:] if method == "joint" else trainings:
         training.train(resume=True)
     return trainings[-1].evaluate(trainings[-1].cfg.DATASETS.TEST[0])
@@ -60,7 +61,8 @@ def main(argv: list[str] | None = None) -> None:
     option = parser.add_argument
     option("--runs", nargs="+", default=RUNS, choices=RUNS)
     option("--methods", nargs="+", default=METHODS, metavar="M")
-    option("--seed", type=int, default=0, help="it also draws the few images")
+    option("--seed", type=int, default=0)
+    option("--draw", type=int, default=0, help="the seed that chooses the few images")
     option("--out", type=Path, default=Path("output/accuracy/frozen"), metavar="DIR")
     option("--set", nargs="+", default=[], metavar="KEY VALUE", help="config keys to change")
     args = parser.parse_args(argv)
@@ -69,7 +71,7 @@ def main(argv: list[str] | None = None) -> None:
     with plain_errors():
         for run in args.runs:
             for method in ["joint"] if run == "joint" else args.methods:
-                scores = final_scores(run, method, args.seed, args.out, args.set)
+                scores = final_scores(run, method, args)
                 keys = "AP50_old", "AP50_new", "AP50", "AP50_all_point"
                 figures = " | ".join(f"{scores[key]:.1f}" for key in keys)
                 print(f"| {run} | `{method}` | {figures} |", flush=True)

@@ -24,7 +24,7 @@ MODEL:
     NAME: WhatWhereROIHeads
     IN_FEATURES: [regions]
     BATCH_SIZE_PER_IMAGE: 64
-    SCORE_THRESH_TEST: 0.003
+    SCORE_THRESH_TEST: 0.02
     NMS_THRESH_TEST: 0.45
   ROI_BOX_HEAD:
     NAME: WhatWhereHead

@@ -22,5 +22,7 @@ ILOD:
     BASE_LR: 0.002
     EPOCHS: 2.0
     MIN_ITER: 100
+  FEW_IMAGES:
+    SCALES: [0.625, 0.8125]  # Of 512, these are multiples of a patch.
   INPUT_FROM_DATA:
     OBJECT_SIDE: 40

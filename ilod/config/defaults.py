@@ -85,6 +85,10 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     ilod.CACHE_GB = 4.0  # For decoded images; on a GPU, a quarter of its memory at most.
     ilod.TEST_BATCH = 8  # Images detected at once. A CPU takes fewer if they are large.
 
+    # A training on COUNT images or fewer also shrinks them by these factors. A frozen trunk runs
+    # again for each, so larger datasets are spared.
+    ilod.FEW_IMAGES = CfgNode({"COUNT": 64, "SCALES": []})
+
     # `ilod train` enlarges the input until each class's median object is OBJECT_SIDE pixels across,
     # but not beyond a longer side of MAX_SIZE. With 0, only objects that would vanish enlarge it.
     ilod.INPUT_FROM_DATA = CfgNode({"OBJECT_SIDE": 0, "MAX_SIZE": 768})

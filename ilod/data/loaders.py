@@ -165,6 +165,10 @@ class TrainLoader:
         grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
         self.groups = [grouped and record["width"] > record["height"] for record in records]
         self.short_sides = np.atleast_1d(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
+        few = cfg.ILOD.FEW_IMAGES
+        self.scales = list(few.SCALES) if len(records) <= few.COUNT else []
+        if not all(0 < scale <= 1 for scale in few.SCALES):
+            raise InputError("ILOD.FEW_IMAGES.SCALES must be above 0, and 1 at most.")
         largest = max(self.short_sides), cfg.INPUT.MAX_SIZE_TRAIN
         self.store = ImageStore(cfg, records, largest, image_cache_bytes(cfg))
 
@@ -187,7 +191,8 @@ class TrainLoader:
             short = random.integers(self.short_sides[0], self.short_sides[-1] + 1)
         else:
             short = random.choice(self.short_sides)
-        sizes = int(short), self.input.MAX_SIZE_TRAIN
+        scale = random.choice([1, *self.scales]) if self.scales else 1
+        sizes = round(scale * short), round(scale * self.input.MAX_SIZE_TRAIN)
         shape = resized_shape(record["height"], record["width"], *sizes)
         annotations = record.get("annotations", ())
         # Images with keypoints are not flipped: a dataset need not say which points swap sides.
@@ -211,9 +216,9 @@ class TrainLoader:
         if has_points:
             absent = [0] * 3 * self.num_keypoints
             points = torch.tensor([annotations[i].get("keypoints") or absent for i in rows]).float()
-            scale = torch.tensor([*transform.scale, 1], dtype=torch.float32)
+            factors = torch.tensor([*transform.scale, 1], dtype=torch.float32)
             item["instances"].gt_keypoints = Keypoints(
-                points.view(-1, self.num_keypoints, 3) * scale
+                points.view(-1, self.num_keypoints, 3) * factors
             )
         return item
 

@@ -54,7 +54,13 @@ def training_inputs(cfg: CfgNode, class_names: Iterable[str], base: bool) -> dic
     """
     settings = _without(portable(flatten(cfg)), _INCIDENTAL + _TEST_ONLY)
     if base:
-        used = [*flatten(get_cfg()), *component_keys(cfg), "ILOD.SOLVER.*", *_COMPUTING]
+        used = [
+            *flatten(get_cfg()),
+            *component_keys(cfg),
+            "ILOD.SOLVER.*",
+            "ILOD.FEW_IMAGES.*",
+            *_COMPUTING,
+        ]
         settings = _without(_only(settings, used), ["MODEL.RPN.PRE_NMS_TOPK_TEST"])
     else:
         teacher = ModelFolder(Path(cfg.MODEL.WEIGHTS).parent)

@@ -15,19 +15,21 @@ from .boxes import iou_and_giou
 __all__ = ["VotingOutputLayers"]
 
 _VOTING_IOU = 0.6
+_SHARPNESS = 1.5  # A vote's weight is its score to this power.
 
 
 class VotingOutputLayers(FastRCNNOutputLayers):
     """Detectron2's predictor for class-agnostic boxes, with two more steps when it detects.
 
-    A score also counts how well a `DenseRPN` expects its proposal to fit. After NMS, each box moves
-    to the mean of those that overlap it (Gidaris and Komodakis, 2015).
+    A score is a geometric mean of the class's probability, which counts twice, and of how well a
+    `DenseRPN` expects its proposal to fit. After NMS, each box moves to the weighted mean
+    of those that overlap it (Gidaris and Komodakis, 2015).
     """
 
     @staticmethod
     def rescore(probabilities: Tensor, objectness: Tensor) -> Tensor:
-        """Return the scores for (R, K) class probabilities and (R,) objectness logits."""
-        return probabilities * objectness.sigmoid().sqrt()[..., None]
+        """Return the (R, K) scores, given (R, K) class probabilities and (R,) objectness logits."""
+        return (probabilities.square() * objectness.sigmoid()[..., None]) ** (1 / 3)
 
     @staticmethod
     def vote(found: Tensor, classes: Tensor, boxes: Tensor, scores: Tensor) -> Tensor:
@@ -39,7 +41,7 @@ class VotingOutputLayers(FastRCNNOutputLayers):
         """
         is_class = classes[..., None] == torch.arange(scores.shape[-1], device=scores.device)
         iou, _ = iou_and_giou(found.unsqueeze(-2), boxes.unsqueeze(-3))
-        weights = (is_class.float() @ scores.transpose(-1, -2)) * (iou > _VOTING_IOU)
+        weights = (is_class.float() @ scores.transpose(-1, -2) ** _SHARPNESS) * (iou > _VOTING_IOU)
         total = weights.sum(-1, keepdim=True)
         return torch.where(total > 0, weights @ boxes / total.clamp(min=1e-12), found)
 

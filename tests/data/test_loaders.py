@@ -30,6 +30,13 @@ def test_batches_equal_those_of_detectron2s_mapper(records, short, image_format)
         assert torch.equal(*(x["instances"].gt_classes for x in (item, expected)))
 
 
+@pytest.mark.parametrize(("count", "sides"), [(16, {32, 64}), (15, {64})])
+def test_only_a_few_images_are_also_shrunk(records, count, sides):
+    values = {"ILOD.FEW_IMAGES.COUNT": count, "ILOD.FEW_IMAGES.SCALES": [0.5]}
+    batches = islice(TrainLoader(tiny.config(values=values), records), 10)
+    assert {min(item["image"].shape[1:]) for batch in batches for item in batch} == sides
+
+
 @pytest.mark.parametrize("flip", ["horizontal", "vertical"])
 def test_boxes_follow_their_objects(tmp_path, flip):
     pixels = np.zeros((60, 100, 3), dtype=np.uint8)
