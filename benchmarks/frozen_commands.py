@@ -13,8 +13,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import onnxruntime
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import ilod
@@ -41,17 +39,21 @@ def copy_examples(voc: Path, name: str, count: int, folder: Path) -> None:
 
 
 def main() -> None:
+    import onnxruntime  # Before PyTorch, it would load a C++ library that is too old for that.
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a model folder that lacks the class")
     parser.add_argument("voc", type=Path, help="the folder VOC2007")
-    parser.add_argument("--add", default="sheep", metavar="CLASS")
+    parser.add_argument("--add", nargs="+", default=["sheep", "train"], metavar="CLASS")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        data, model = folder / "data", folder / "model"
-        copy_examples(args.voc, args.add, 10, data)
-        taken = seconds(folder, "add", args.model, data, "--classes", args.add, "--out", model)
-        print(f"ilod add, 10 images: {taken:.1f} s")
+        for own in args.add:
+            data, model = folder / f"{own}_data", folder / own
+            copy_examples(args.voc, own, 10, data)
+            taken = seconds(folder, "add", args.model, data, "--classes", own, "--out", model)
+            trial = ", with a trial training" if (model / "trial.json").is_file() else ""
+            print(f"ilod add, 10 images of {own}{trial}: {taken:.1f} s")
 
         files = [x["file_name"] for x in load_dataset(args.voc, "test").records[:100]]
         for count in 1, len(files):

@@ -77,6 +77,7 @@ def collect_prototypes(
     done = set(earlier.classes.tolist()) if earlier else set()
     old = set(range(model.num_old_classes))
     pooled: dict[int, dict[Hashable, Tensor]] = defaultdict(dict)
+    seen: set[Hashable] = set()
     with inference_context(model):
         network = model.runtime().student
         pool = cut_patches if has_patches(network) else _pool_regions
@@ -84,8 +85,10 @@ def collect_prototypes(
             if len(done | old) == model.roi_heads.num_classes:
                 break
             inputs = [x for x in inputs if set(x["instances"].gt_classes.tolist()) - done]
+            inputs = [x for x in inputs if _image_key(x) not in seen]
             if not inputs:
                 continue
+            seen.update(map(_image_key, inputs))
             batch = model.collate(inputs, training=True)
             regions = pool(network, batch)
             # An object is known by its image and its place in the image's list.
