@@ -32,7 +32,8 @@ METHODS = ["completion", "faster_ilod", "finetune"]
 def with_few_images(training: Training, shots: int, draw: int) -> Training:
     """Return a step that trains on `shots` of its images for each class that it has boxes of."""
     name = training.cfg.DATASETS.TRAIN[0]
-    records, chosen = sorted(get_records(name, True), key=lambda x: x["image_id"]), {}
+    records = sorted(get_records(name, True), key=lambda x: x["image_id"])
+    chosen: dict[str, dict] = {}
     for index, class_name in enumerate(training.class_names):
         own = [x for x in records if any(box["category_id"] == index for box in x["annotations"])]
         random.Random(f"{class_name} {draw}").shuffle(own)

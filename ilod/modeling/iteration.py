@@ -158,7 +158,9 @@ class Iteration:
         logits, deltas = torch.cat(self.student.objectness, 1), torch.cat(self.student.deltas, 1)
         if isinstance(rpn, DenseRPN):
             valid = torch.cat(self.student.anchor_masks, 1)
-            others = teacher and (torch.cat(teacher.objectness, 1), torch.cat(teacher.deltas, 1))
+            others = None
+            if teacher is not None:
+                others = torch.cat(teacher.objectness, 1), torch.cat(teacher.deltas, 1)
             return rpn.batched_losses(
                 self.student.anchors, logits, deltas, self.targets, valid, others
             )
