@@ -18,6 +18,8 @@ from ilod.cli.guard import plain_errors
 from ilod.engine.solver import build_optimizer
 from ilod.engine.update import Update
 from ilod.methods.prototypes import collect_prototypes
+from ilod.methods.rehearsal import Rehearsal
+from ilod.methods.survey import Survey
 from ilod.report.terminal import print_table
 
 METHODS = ["faster_ilod", "completion", "mma", "finetune"]
@@ -30,7 +32,8 @@ def step(workload: Workload, case: Case, method: str) -> Runner:
         batches = workload.batches(case, 32, 0, OLD)  # A prototype needs several objects.
         found = collect_prototypes(model, batches, None)
         assert found is not None
-        model.method.means, model.method.spreads = (x.to(model.device) for x in found[1:])
+        model.method.rehearsal = rehearsal = Rehearsal(found)
+        rehearsal.adapt(Survey(model, workload.batches(case, 2)), model.runtime().teacher)
     return Update(model, build_optimizer(cfg, model))
 
 

@@ -1,10 +1,14 @@
 """The errors that a user can mend, which the commands print without a traceback."""
 
-__all__ = ["InputError", "Interrupted", "first_line", "is_out_of_memory"]
+__all__ = ["InputError", "Interrupted", "NoDataset", "first_line", "is_out_of_memory"]
 
 
 class InputError(ValueError):
     """A file or setting cannot be used. The message names it and the cause."""
+
+
+class NoDataset(InputError):
+    """A folder holds nothing that looks like a dataset's annotations."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -144,17 +144,28 @@ def unbiased_cross_entropy(logits: Tensor, labels: Tensor, num_old: int) -> Tens
     return -torch.where(labels == logits.shape[-1] - 1, unlabelled, own)
 
 
-def teacher_cross_entropy(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
-    """The cross-entropy with the teacher's distribution, which leaves nothing for new classes.
+def teacher_cross_entropy(
+    teacher_logits: Tensor, student_logits: Tensor, complete: Tensor | None = None
+) -> Tensor:
+    """The cross-entropy with the teacher's distribution, on regions that match no labelled box.
+
+    Such a region is of no class that is completely labelled, so the teacher's belief in one goes to
+    background. It may be of a new class that is not, so that counts as background in the student.
 
     Args:
         teacher_logits, student_logits: (..., O + 1) and (..., K + 1).
+        complete: (..., K) flags for the completely labelled classes; by default the new ones.
 
     Returns:
         The (...) loss of each region.
     """
-    log_p, q = _precise(student_logits).log_softmax(-1), _probabilities(teacher_logits)
-    return -(q[..., :-1] * log_p[..., : q.shape[-1] - 1]).sum(-1) - q[..., -1] * log_p[..., -1]
+    log_p, q = _precise(student_logits).log_softmax(-1), _probabilities(teacher_logits)[..., :-1]
+    old, log_background = q.shape[-1], log_p[..., -1]
+    if complete is not None:
+        q = q * ~complete[..., :old]
+        is_excluded = F.pad(complete[..., old:], (0, 1))
+        log_background = log_p[..., old:].masked_fill(is_excluded, -torch.inf).logsumexp(-1)
+    return -(q * log_p[..., :old]).sum(-1) - (1 - q.sum(-1)) * log_background
 
 
 def weighted_box_distillation(

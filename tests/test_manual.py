@@ -15,6 +15,7 @@ from detectron2.engine import DefaultTrainer
 from ilod import add_ilod_config
 from ilod.checkpoint.model_folder import ModelFolder
 from ilod.cli.main import main
+from ilod.commands.demo.scenes import draw_scenes
 from ilod.config.keys import flatten
 from ilod.data import load_dataset
 from ilod.data.catalog import register
@@ -37,6 +38,8 @@ def folder(tmp_path, scenes, monkeypatch):
     shutil.copytree(scenes, "my_data")
     Path("old_images").mkdir()
     shutil.copy(scenes / "JPEGImages/test_0000.jpg", "old_images/a.jpg")
+    draw_scenes(Path("older"), {"trainval": 2}, seed=1)
+    Path("older/JPEGImages").rename("older_images")
 
 
 def test_the_tutorial(folder):

@@ -11,6 +11,8 @@ SOLVER:
   MAX_ITER: 20000
 ILOD:
   METHOD: completion
+  COMPLETION:
+    HEAD_RATE: 3.0
   SOLVER:
     OPTIMIZER: adamw
     CLIP_NORM: 10.0

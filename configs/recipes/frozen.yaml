@@ -12,6 +12,7 @@ ILOD:
   COMPLETION:
     DISTILL_FEATURES: False  # The trunk cannot forget, and the term keeps the neck from learning.
     REHEARSED: 3
+    SOLVE: False  # The neck has to learn the new classes too.
   SOLVER:
     OPTIMIZER: muon
     CLIP_NORM: 10.0

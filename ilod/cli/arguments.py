@@ -192,6 +192,12 @@ def _add(parser: ArgumentParser) -> None:
     _training(parser)
     _rename(parser)
     option = parser.add_argument
+    text = "old images to train on as well, labelled or not; may be repeated"
+    option("--replay", action="append", default=[], metavar="PATH", help=text)
+    text = "DATA has no unlabelled object of these classes (default: those that have a box)"
+    option("--complete", type=_names, action="extend", default=[], metavar="A,B", help=text)
+    text = "only some objects of these classes are labelled in DATA"
+    option("--partial", type=_names, action="extend", default=[], metavar="A,B", help=text)
     option("--method", metavar="M", help="completion (default), faster_ilod, mma, ilod or finetune")
     text = "more images to measure forgetting on, labelled or not; may be repeated"
     option("--check", action="append", default=[], metavar="PATH", help=text)

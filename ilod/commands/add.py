@@ -24,9 +24,10 @@ from ..methods import get_method
 from ..predictor import Detector
 from ..utils.console import say
 from .comparison import ComparisonSet, compare_models, comparison_sets, read_check
+from .first_look import FirstLook
 from .gates import require_levels
-from .name_check import check_names
 from .recipes import for_adding
+from .replay import with_replay
 from .train import AP_RULE, as_settings, conclude, describe, require_own_folder
 from .training_data import TrainingData, prepare_training_data
 
@@ -43,6 +44,9 @@ def add(
     config: str | Path | None = None,
     class_names: str | Path | Sequence[str] | None = None,
     classes: Sequence[str] | None = None,
+    complete: Sequence[str] = (),
+    partial: Sequence[str] = (),
+    replay: Sequence[str | Path] = (),
     method: str | None = None,
     rename: Mapping[str, str] | None = None,
     check: Sequence[str | Path] = (),
@@ -63,6 +67,11 @@ def add(
         config: a checkpoint's config file or model-zoo name.
         class_names: a checkpoint's class names in order, as a list or a file of one a line.
         classes: the classes whose annotations to use; by default all that have a box.
+        complete: classes of which `data` has no unlabelled object, though it may have no box of
+            them either. By default these are the classes that have a box. With this argument,
+            `data` may be a plain folder of images.
+        partial: classes of which only some objects are labelled.
+        replay: datasets or folders of images of the earlier classes, to train on as well.
         method: the name of a registered method; by default "completion".
         rename: new names for the data's classes, such as {"automobile": "car"}.
         check: datasets or folders of images of the earlier classes. They are not trained on.
@@ -90,6 +99,13 @@ def add(
     out, cfg = require_own_folder(out), for_adding(files.cfg, [*AP_RULE, *settings])
     require_honoured("add", settings[::2], cfg)
     require_choices(cfg)
+    if (complete or partial or replay) and not get_method(cfg.ILOD.METHOD).partial_labels:
+        raise InputError(
+            f"{cfg.ILOD.METHOD} cannot honour --complete, --partial or --replay, as it takes "
+            "every unlabelled object for background. The default method can."
+        )
+    if not 0 < cfg.ILOD.REPLAY_SHARE < 1:
+        raise InputError("ILOD.REPLAY_SHARE must be between 0 and 1.")
     if get_method(cfg.ILOD.METHOD).joint:
         raise InputError(f"{cfg.ILOD.METHOD} needs the old data too. With that, use `ilod train`.")
     if cfg.ILOD.METHOD == "original_ilod" and not cfg.MODEL.LOAD_PROPOSALS:
@@ -104,14 +120,15 @@ def add(
         data,
         old_classes=files.class_names,
         classes=classes,
+        complete=complete,
+        partial=partial,
         val=val,
         rename=rename,
         withheld=list(checks.values()),
         seen=seen,
         seed=cfg.SEED,
     )
-    prepared.announce()
-
+    prepared = with_replay(prepared, replay, list(checks.values()), rename or {}, partial)
     sets = comparison_sets(prepared, checks, seen)
     values = prepared.needed_settings(cfg, data, settings, may_grow=False)
     cfg, deployed = changed(cfg, values), changed(files.cfg, values)
@@ -119,16 +136,20 @@ def add(
     training = prepared.training(f"Training ({cfg.ILOD.METHOD})", cfg, out, deployed=deployed)
     # What the old model detects at its own input size is what the new one must keep.
     old = Detector(changed(cfg, {"INPUT": files.cfg.INPUT}), files.class_names)
+    look = FirstLook.of(old, prepared)
+    old.release()
+    for note in look.warnings(is_checked=bool(checks)):
+        logger.warning("%s", note)
+    prepared.announce()
 
     def prepare() -> None:
         prepared.save_split(training.folder.split)
-        for note in check_names(old, prepared, out / "old_model.jpg"):
-            logger.warning("%s", note)
-        old.release()
+        look.draw(out / "old_model.jpg")
 
     with locked(out):
         trained = training.train(resume, prepare)
         results = describe(training, prepared)
+        results.look_alikes, results.replayed = look.look_alikes(), len(prepared.replayed)
         if sets or prepared.trial is None:
             compare_models(old, training.detector(), sets, results, training.folder)
         else:

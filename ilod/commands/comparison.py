@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint.model_folder import ModelFolder, history
-from ..data import IMAGE_SUFFIXES, Dataset, class_key, find_splits
+from ..data import Dataset, class_key, find_splits
 from ..data.identity import content_hashes
 from ..data.protocol import relabel
 from ..data.readers.dataset import Record
-from ..data.readers.images import image_size
 from ..data.seen import Seen
 from ..errors import InputError
 from ..evaluation.detections import Detections, GroundTruth
@@ -24,7 +23,7 @@ from ..predictor import Detector
 from ..report.images import save_regressions
 from ..utils.console import say
 from ..utils.paths import portable
-from .datasets import find_files, labelled_classes, load_for_testing, with_groups
+from .datasets import labelled_classes, list_images, load_for_testing, with_groups
 from .scoring import ScoredSet, calibrate, score
 from .training_data import TrainingData
 
@@ -46,12 +45,7 @@ def read_check(path: str | Path, rename: Mapping[str, str]) -> Dataset:
     try:
         find_splits(path)
     except InputError:
-        sizes = {str(file): image_size(file) for file in find_files([path], IMAGE_SUFFIXES)}
-        records = [
-            {"file_name": name, "image_id": name, "width": w, "height": h, "annotations": []}
-            for name, (w, h) in sizes.items()
-        ]
-        return Dataset([], records, [], "images", Path(path), None)
+        return list_images(path)
     return load_for_testing(path, None, rename)
 
 

@@ -8,21 +8,24 @@ from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 
-from ..data import Dataset, class_key, find_splits, load_dataset
+from ..data import IMAGE_SUFFIXES, Dataset, class_key, find_splits, load_dataset
 from ..data.identity import duplicate_groups
 from ..data.protocol import is_ordinary
 from ..data.readers.dataset import Record
 from ..data.readers.folders import Folders
+from ..data.readers.images import image_size
 from ..data.seen import Seen
-from ..errors import InputError
+from ..errors import InputError, NoDataset
 from ..utils.console import say
 
 __all__ = [
     "find_files",
     "labelled_classes",
     "leave_out_seen",
+    "list_images",
     "load_for_testing",
     "load_labels",
+    "load_or_list",
     "renamed",
     "require_classes",
     "with_groups",
@@ -41,6 +44,24 @@ def load_labels(path: str | Path, split: str | None) -> Dataset:
         more = "; `ilod inspect` lists them all" if count > _PROBLEMS_SHOWN else ""
         logger.warning("%s: %d x %s (%s%s).", path, count, kind, ", ".join(files), more)
     return dataset
+
+
+def list_images(path: str | Path) -> Dataset:
+    """Return the images at a path as a dataset with no classes."""
+    sizes = {str(file): image_size(file) for file in find_files([path], IMAGE_SUFFIXES)}
+    records = [
+        {"file_name": name, "image_id": name, "width": w, "height": h, "annotations": []}
+        for name, (w, h) in sizes.items()
+    ]
+    return Dataset([], records, [], "images", Path(path), None)
+
+
+def load_or_list(path: str | Path) -> Dataset:
+    """Read a dataset's training split or, from a folder that holds no dataset, its images."""
+    try:
+        return load_labels(path, None)
+    except NoDataset:
+        return list_images(path)
 
 
 def renamed(dataset: Dataset, rename: Mapping[str, str]) -> Dataset:

@@ -11,12 +11,21 @@ from ..config.keys import changed
 from ..config.loading import SHIPPED, load_config, make_iterations_exact, override
 from ..engine.solver import for_increment
 from ..errors import InputError
+from ..methods import Completion, get_method
 from ..utils.devices import chosen_device
 
 __all__ = ["PRESETS", "for_adding", "for_training"]
 
 PRESETS = {name: f"recipes/{name}.yaml" for name in ("frozen", "small", "base")}
 _SMALL_SIDE = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
+# A CPU gains more from fitting the new rows to many images than from training a large backbone on a
+# few. Once it is frozen, the backbone runs only once for the teacher and the student.
+_SPARING_A_CPU = {
+    "MODEL.BACKBONE.FREEZE_AT": 5,
+    "ILOD.DISTILL.ROI_CANDIDATES": 64,
+    "ILOD.COMPLETION.SURVEYED": 768,
+    "ILOD.COMPLETION.REHEARSED": 8,
+}
 
 
 def for_training(preset: str | None, settings: Sequence[Any]) -> CfgNode:
@@ -59,7 +68,12 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
         "VIS_PERIOD": 0,
         "SEED": 0,
     }
-    return _with_settings(_fit_to_machine(changed(model, values), cpu_iterations=200), settings)
+    cfg = _fit_to_machine(changed(model, values), cpu_iterations=200)
+    is_slow = cfg.MODEL.DEVICE == "cpu" and not _is_small(cfg) and not _is_frozen(cfg)
+    method = _with_settings(cfg.clone(), settings).ILOD.METHOD
+    if is_slow and issubclass(get_method(method), Completion):
+        cfg = changed(cfg, _SPARING_A_CPU)
+    return _with_settings(cfg, settings)
 
 
 def _is_frozen(cfg: CfgNode) -> bool:

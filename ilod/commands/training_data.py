@@ -19,17 +19,22 @@ from ..data.identity import twins
 from ..data.images import require_readable
 from ..data.protocol import is_ordinary, relabel
 from ..data.readers.dataset import Record
+from ..data.readers.splits import Splits
+from ..data.repeats import at_share, by_class
 from ..data.seen import Seen
 from ..data.settings import caps_for, size_for
-from ..errors import InputError
+from ..errors import InputError, NoDataset
 from ..experiment.plan import with_proposals
 from ..experiment.results import is_enough
 from ..experiment.training import Training
+from ..methods import get_method
 from ..utils.console import say
 from ..utils.files import write_json
+from .class_choice import choose_classes
 from .datasets import (
     labelled_classes,
     leave_out_seen,
+    list_images,
     load_for_testing,
     load_labels,
     renamed,
@@ -50,11 +55,13 @@ class TrainingData:
     new: list[str]  # The classes that the model does not have yet.
     known: list[str]  # Labelled here, and already the model's.
     ignored: list[str]  # In the data, but not chosen or without a box.
+    partial: list[str]  # New or known, and labelled for only some of their objects.
     train: list[Record]
     val: list[Record]  # With the labels of every class of the model, chosen or not.
     labelled: list[str]  # The classes that the validation data is annotated for.
     root: Path  # The training data's folder.
     trial: "TrainingData | None" = None  # If `val` is empty, a split to measure retention with.
+    replayed: Sequence[Record] = ()  # Old images, which are trained on too.
 
     def needed_settings(
         self, cfg: CfgNode, name: str | Path, settings: Sequence[Any], may_grow: bool
@@ -75,7 +82,7 @@ class TrainingData:
         stem = "ilod_" + hashlib.sha256(bytes(out.absolute())).hexdigest()[:8]
         num_old = len(self.class_names) - len(self.new) or len(self.class_names)
         metadata = {"num_base_classes": num_old, "ap_rule": cfg.ILOD.PROTOCOL.AP_RULE}
-        register(f"{stem}_train", lambda: self.train, self.class_names)
+        register(f"{stem}_train", self._drawn(cfg).copy, self.class_names)
         register(f"{stem}_val", lambda: self.val, self.class_names, **metadata)
         values = {
             "DATASETS.TRAIN": (f"{stem}_train",),
@@ -85,6 +92,14 @@ class TrainingData:
         }
         training = Training(title, changed(cfg, values), self.class_names, **options)
         return with_proposals([training])[0]
+
+    def _drawn(self, cfg: CfgNode) -> list[Record]:
+        """Return the records to train on, each with how often it is to be drawn."""
+        is_first = self.new == self.class_names
+        # The published methods draw every image alike, as their papers do.
+        balances = is_first or get_method(cfg.ILOD.METHOD).partial_labels
+        records = by_class(self.train) if balances else self.train
+        return [*records, *at_share(self.replayed, records, cfg.ILOD.REPLAY_SHARE)]
 
     def save_split(self, path: Path) -> None:
         """Write split.json: each split's file names, relative to its images' folder."""
@@ -105,6 +120,8 @@ class TrainingData:
         """Tell the user which classes and how many images will be used."""
         for title, names in ("New", self.new), ("Known", self.known), ("Ignored", self.ignored):
             say(f"{title} classes: {', '.join(names) or 'none'}")
+        if self.partial:
+            say(f"Only partly labelled: {', '.join(self.partial)}")
         split = self.trial or self
         say(f"{len(split.train)} images to train on, {len(split.val)} to validate on.")
         if not self.val:
@@ -116,6 +133,8 @@ def prepare_training_data(
     *,
     old_classes: Sequence[str] = (),
     classes: Sequence[str] | None = None,
+    complete: Sequence[str] = (),
+    partial: Sequence[str] = (),
     val: str | Path | None = None,
     rename: Mapping[str, str] | None = None,
     withheld: Sequence[Dataset] = (),
@@ -127,7 +146,8 @@ def prepare_training_data(
     Args:
         data: the dataset's path.
         old_classes: the classes that the model already has.
-        classes: those whose labels to use; by default all.
+        classes, complete, partial: as `choose_classes` takes them. With `complete`, the data may
+            be a plain folder of images.
         val: a dataset to validate on, in place of the data's own split or a held-out share.
         rename: new class names by old.
         withheld: datasets that are never trained on, and nor are their near-duplicates.
@@ -135,8 +155,7 @@ def prepare_training_data(
         seed: for the held-out share.
     """
     seen = seen or Seen()
-    rename, splits = rename or {}, find_splits(data)
-    dataset = load_labels(data, splits.train)
+    rename, (dataset, splits) = rename or {}, _read(data, may_be_plain=bool(complete))
     require_classes(rename, dataset.class_names, "--rename")
     dataset = renamed(dataset, rename)
     validation = None
@@ -153,33 +172,43 @@ def prepare_training_data(
             validation = None
     dataset = _without(dataset, [*withheld, *filter(None, [validation])], data)
 
-    chosen = _choose(dataset, classes, data)
-    keys, old = set(map(class_key, chosen)), set(map(class_key, old_classes))
-    new = [name for name in chosen if class_key(name) not in old]
-    known = [name for name in old_classes if class_key(name) in keys]
-    ignored = [name for name in dataset.class_names if class_key(name) not in keys]
-    names = [*old_classes, *new]
+    choice = choose_classes(dataset, data, old_classes, classes, complete, partial)
+    names, chosen = [*old_classes, *choice.new], [*choice.known, *choice.new]
 
     # An image with no labels is background, but one with only ignored labels is left out.
     pairs = zip(relabel(dataset, names, chosen), dataset.records, strict=True)
-    complete = {"complete_classes": [i for i, x in enumerate(names) if class_key(x) in keys]}
-    train = [x | complete for x, full in pairs if x["annotations"] or not full["annotations"]]
+    whole = {"complete_classes": [names.index(x) for x in chosen if x not in choice.partial]}
+    train = [x | whole for x, full in pairs if x["annotations"] or not full["annotations"]]
     if others := len(dataset.records) - len(train):
         say(f"Leaving out {others} images that have labels of ignored classes only.")
     rest, enough = train, True
     if validation is None:
-        rest, held, enough = _split(train, seen, seed, len(old_classes) if new else 0)
+        rest, held, enough = _split(train, seen, seed, len(old_classes) if choice.new else 0)
         files = {record["file_name"] for record in held}
         records = [record for record in dataset.records if record["file_name"] in files]
         labelled, validation = labelled_classes(dataset), replace(dataset, records=records)
     else:
-        labelled = [*chosen, *labelled_classes(validation)]
+        labelled = labelled_classes(validation)
+    # Another dataset need not be free of a class that this one is free of.
+    labelled += chosen if val is None else set(chosen) & set(labelled_classes(dataset))
+    unsure = set(map(class_key, choice.partial if val is None else ()))
+    labelled = [name for name in labelled if class_key(name) not in unsure]
     require_readable([*train, *validation.records, *(x for one in withheld for x in one.records)])
     records, root = with_groups(relabel(validation, names)), dataset.root.absolute()
-    prepared = TrainingData(names, new, known, ignored, rest, records, labelled, root)
+    prepared = TrainingData(names, *choice, rest, records, labelled, root)
     if enough:
         return prepared
     return replace(prepared, train=train, val=[], trial=prepared if records else None)
+
+
+def _read(data: str | Path, may_be_plain: bool) -> tuple[Dataset, Splits]:
+    try:
+        splits = find_splits(data)
+    except NoDataset:
+        if not may_be_plain:
+            raise
+        return list_images(data), Splits([], None, None)
+    return load_labels(data, splits.train), splits
 
 
 def _split(
@@ -202,18 +231,6 @@ def _split(
 
 def _common_folder(files: Sequence[str]) -> str:
     return os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
-
-
-def _choose(dataset: Dataset, classes: Sequence[str] | None, data: str | Path) -> list[str]:
-    """Return the classes to train on, in the order asked for and spelt as the data has them."""
-    labelled = set(map(class_key, labelled_classes(dataset)))
-    spelling = {class_key(name): name for name in reversed(dataset.class_names)}
-    require_classes(classes or (), dataset.class_names, "--classes")
-    keys = dict.fromkeys(map(class_key, classes or dataset.class_names))
-    empty = [repr(spelling[key]) for key in keys if key not in labelled]
-    if (classes and empty) or not labelled:
-        raise InputError(f"{data} has no box to learn {', '.join(empty) or 'a class'} from.")
-    return [spelling[key] for key in keys if key in labelled]
 
 
 def _without(dataset: Dataset, withheld: Sequence[Dataset], data: str | Path) -> Dataset:

@@ -59,6 +59,10 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     completion.NEW_CLASS_PRIOR = 0.01  # How likely a new class starts out, beside background.
     completion.DISTILL_FEATURES = True  # Whether Faster ILOD's feature term stays.
     completion.REHEARSED = 16  # The prototypes that are drawn for each image of a batch.
+    completion.SURVEYED = 256  # The most images that the teacher looks at first; 0 skips that.
+    completion.SOLVE = True  # Whether the new classes' rows are fitted to those images directly.
+    completion.HEAD_RATE = 1.0  # A factor on the learning rate of the RPN and the RoI heads.
+    completion.PASTE = 0.0  # The share of the images that get a copy of another's object.
 
     # Pairs of a number of new classes and the factor on ROI_WEIGHT up to that number. The last
     # factor also applies beyond it.
@@ -78,6 +82,8 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     # A training ends by reading this many more batches at most, for the prototypes that its model
     # folder keeps and that `completion` later rehearses. 0 keeps none.
     ilod.PROTOTYPE_BATCHES = 200
+
+    ilod.REPLAY_SHARE = 0.25  # Of the images that `ilod add --replay` draws, the old ones' share.
 
     ilod.PRECISION = "auto"  # "bf16" where the GPU or CPU computes in it, else "fp32".
     ilod.FAST_KERNELS = True  # False takes F.conv2d, and torchvision's RoIAlign and NMS.

@@ -81,6 +81,8 @@ def _ignored(command: str, key: str, cfg: CfgNode) -> Iterator[tuple[list[str], 
         yield unused, "a DenseRPN learns from every anchor"
     if command != "train":
         yield ["ILOD.INPUT_FROM_DATA.*"], "only `ilod train` chooses the input size"
+    if command != "add":
+        yield ["ILOD.REPLAY_SHARE"], "only `ilod add` replays images"
     if command == "run":
         if cfg.ILOD.PROTOCOL.INCREMENTS:
             yield ["DATASETS.TRAIN", "DATASETS.TEST"], "the data is that of ILOD.PROTOCOL"

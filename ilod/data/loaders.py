@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, build_detection_train_loader
-from detectron2.data.samplers import InferenceSampler, TrainingSampler
+from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampler, TrainingSampler
 from detectron2.structures import Boxes, BoxMode, Instances, Keypoints
 from detectron2.utils import comm
 from torch import Tensor
@@ -24,6 +24,7 @@ from .masks import box_mask
 from .protocol import is_ordinary
 from .readers.dataset import Record
 from .readers.images import image_size
+from .repeats import repeats
 
 __all__ = [
     "DetectionLoader",
@@ -165,8 +166,8 @@ class TrainLoader:
         grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
         self.groups = [grouped and record["width"] > record["height"] for record in records]
         self.short_sides = np.atleast_1d(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
-        few = cfg.ILOD.FEW_IMAGES
-        self.scales = list(few.SCALES) if len(records) <= few.COUNT else []
+        few, self.repeats = cfg.ILOD.FEW_IMAGES, repeats(records)
+        self.scales = list(few.SCALES) if sum(self.repeats) <= few.COUNT else []
         if not all(0 < scale <= 1 for scale in few.SCALES):
             raise InputError("ILOD.FEW_IMAGES.SCALES must be above 0, and 1 at most.")
         largest = max(self.short_sides), cfg.INPUT.MAX_SIZE_TRAIN
@@ -180,7 +181,10 @@ class TrainLoader:
 
     def _batches(self) -> Iterator[list[int]]:
         waiting: dict[bool, list[int]] = {}
-        for index in TrainingSampler(len(self.groups), seed=self.seed):
+        sampler = TrainingSampler(len(self.groups), seed=self.seed)
+        if set(self.repeats) != {1}:
+            sampler = RepeatFactorTrainingSampler(torch.tensor(self.repeats), seed=self.seed)
+        for index in sampler:
             group = self.groups[index]
             waiting.setdefault(group, []).append(index)
             if len(waiting[group]) == self.batch_size:

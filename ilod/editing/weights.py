@@ -4,12 +4,10 @@ Shapes: M regions, K classes before the edit, C channels, P the side of a pooled
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..checkpoint.weights import CLASSIFIER, PER_CLASS, State
-from ..methods.mosaic import Mosaic, has_patches
-from ..methods.prototypes import Prototypes
+from ..methods.prototypes import Prototypes, classify_prototypes
 from ..modeling.meta_arch import IncrementalRCNN
 from ..modeling.network import Network
 from .classes import ClassEdit
@@ -54,17 +52,13 @@ def _typical_margins(
     network: Network, stage: int, weight: Tensor, prototypes: Prototypes | None
 ) -> Tensor:
     """Return (M, K) margins on regions of every class: from its prototypes, or else invented."""
-    generator, head = torch.Generator().manual_seed(0), network.box_heads[stage]
+    generator = torch.Generator().manual_seed(0)
     classes = torch.arange(_REGIONS) % (len(weight) - 1)
     margins = invented_margins(weight, classes, generator)
     if prototypes is not None:
         for rows in torch.isin(classes, prototypes.classes).nonzero()[:, 0].split(_BATCH):
             pooled = _regions(prototypes, classes[rows], generator)
-            if has_patches(network):
-                mosaic = Mosaic(pooled)
-                logits = head(mosaic.features(network), mosaic.boxes(network)).logits[0]
-            else:
-                logits = head.logits(F.interpolate(pooled, head.pooler.size))
+            logits = classify_prototypes(network, pooled, stage).logits
             margins[rows] = logits[:, :-1] - logits[:, -1:]
     return margins
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from ..config.keys import changed
 from ..data.catalog import get_records
+from ..data.repeats import repeats
 from .muon import Muon
 
 __all__ = ["build_lr_scheduler", "build_optimizer", "for_increment", "scheduled"]
@@ -23,6 +24,7 @@ __all__ = ["build_lr_scheduler", "build_optimizer", "for_increment", "scheduled"
 # 0.25 RMS for timm's a1, 0.02 for torchvision's.
 _LARGE_WEIGHTS = 0.24
 _OUTPUT_LAYER = re.compile(r"predictor|objectness_logits|anchor_deltas|score_lowres")
+_HEAD = re.compile(r"(proposal_generator|roi_heads)\.")
 _RESNET = re.compile(r".*\.res\d\..*(conv\d|shortcut)\.weight")
 
 
@@ -36,6 +38,10 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
         bias_lr_factor=solver.BIAS_LR_FACTOR,
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
+    if (rate := getattr(getattr(model, "method", None), "head_rate", 1)) != 1:
+        names = model.named_parameters()
+        heads = {x for name, x in names if _HEAD.match(name) and not _RESNET.fullmatch(name)}
+        groups = _with_factor(groups, heads, rate)
     options = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
     if cfg.ILOD.SOLVER.OPTIMIZER == "muon":
         outputs = {x for name, x in model.named_parameters() if _OUTPUT_LAYER.search(name)}
@@ -57,12 +63,18 @@ def _scaled_to_resnet(groups: list[dict[str, Any]], model: nn.Module) -> list[di
     if not resnet:
         return groups
     size = torch.stack([weight.detach().square().mean().sqrt() for weight in resnet]).median()
-    factors = {False: 1.0, True: min(round(float(size) / _LARGE_WEIGHTS, 3), 1.0)}
+    return _with_factor(groups, resnet, min(round(float(size) / _LARGE_WEIGHTS, 3), 1.0))
+
+
+def _with_factor(
+    groups: list[dict[str, Any]], weights: set[nn.Parameter], factor: float
+) -> list[dict[str, Any]]:
+    """Split the groups, so that the learning rate of some weights is multiplied by `factor`."""
     return [
-        group | {"params": own, "lr": group["lr"] * factor}
+        group | {"params": own, "lr": group["lr"] * (factor if is_chosen else 1)}
         for group in groups
-        for in_resnet, factor in factors.items()
-        if (own := [weight for weight in group["params"] if (weight in resnet) == in_resnet])
+        for is_chosen in (False, True)
+        if (own := [weight for weight in group["params"] if (weight in weights) == is_chosen])
     ]
 
 
@@ -70,7 +82,7 @@ def scheduled(cfg: CfgNode) -> CfgNode:
     """Return the config with ILOD.SOLVER.EPOCHS turned into SOLVER.MAX_ITER for its data."""
     if (epochs := cfg.ILOD.SOLVER.EPOCHS) <= 0:
         return cfg
-    images = sum(len(get_records(name, cfg.MODEL.MASK_ON)) for name in cfg.DATASETS.TRAIN)
+    images = sum(sum(repeats(get_records(name, cfg.MODEL.MASK_ON))) for name in cfg.DATASETS.TRAIN)
     wanted = max(round(epochs * images / cfg.SOLVER.IMS_PER_BATCH), cfg.ILOD.SOLVER.MIN_ITER)
     return changed(
         cfg, {"SOLVER.MAX_ITER": min(wanted, cfg.SOLVER.MAX_ITER), "ILOD.SOLVER.EPOCHS": 0.0}

@@ -1,9 +1,10 @@
 """Detectron2's DefaultTrainer around the batched training step."""
 
+import copy
 import logging
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,11 @@ from ..data.seen import Seen, seen_by
 from ..errors import InputError
 from ..evaluation.coco import build_evaluator
 from ..evaluation.evaluator import IncrementalEvaluator
-from ..methods import Method
+from ..methods import Completion, Method
 from ..methods.prototypes import Prototypes, collect_prototypes
 from ..modeling.meta_arch import build_incremental, training_classes
+from ..utils.console import track
+from ..utils.devices import on_device
 from . import solver
 from .checkpointer import Checkpointer
 from .computation import describe_computation
@@ -107,7 +110,9 @@ class IncrementalTrainer(DefaultTrainer):
             self.data_loader.seed, self.data_loader.start = self._seed, self.start_iter
         self._seen_before, self._monitor = seen_by(self.cfg.MODEL.WEIGHTS), LossMonitor()
         self._update = Update(self.model, self.optimizer, self.cfg.ILOD.SOLVER.CLIP_NORM)
-        self.model.method.before_train(self)
+        with on_device(self.model.device):
+            self.model.method.before_train(self)
+        broadcast_model(self.model)  # Each process's method has seen other images.
         self.register_hooks([SaveOnSignal()])
         super().before_train()
         if self.start_iter >= self.max_iter:  # It may have been stopped among its last saves.
@@ -120,11 +125,7 @@ class IncrementalTrainer(DefaultTrainer):
         """Run one iteration."""
         assert self.model.training, "The model was left in eval mode."
         self._trainer.iter = self.iter
-        # Samples depend on the iteration alone, so a resume needs no process's random state.
-        device, key = self.model.device, [self._seed, comm.get_rank(), self.iter, 1]
-        on_gpu = device.type == "cuda"
-        random = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        random.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+        self._seed_for(self.iter)
         start = time.perf_counter()
         inputs = self.model.method.prepare_batch(self._next_batch())
         self.storage.put_scalar("data_time", time.perf_counter() - start)
@@ -132,13 +133,28 @@ class IncrementalTrainer(DefaultTrainer):
         self._monitor.add(self.storage, self._update(inputs), wait=at_an_end)
         self.model.method.after_iteration(self)
 
+    def _seed_for(self, iteration: int) -> None:
+        """Let samples depend on the iteration alone, so that a resume needs no random state."""
+        device, key = (
+            self.model.device,
+            [self._seed, comm.get_rank(), abs(iteration), 1 + (iteration < 0)],
+        )
+        on_gpu = device.type == "cuda"
+        random = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+        random.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+
     def _next_batch(self) -> list[dict]:
-        """Return the loader's next batch. A user's own loader does not say what its images are."""
-        inputs = next(self._trainer._data_loader_iter)
-        for item in inputs:
-            if "identity" not in item and Path(item.get("file_name", "")).is_file():
-                item["identity"] = content_hash(item["file_name"])
-        return inputs
+        return _identified(next(self._trainer._data_loader_iter))
+
+    def first_batches(self, count: int) -> Iterator[list[dict]]:
+        """Yield the training's first batches, the same ones after a resume. None is used up."""
+        self._seed_for(-1)
+        loader = self.data_loader
+        if isinstance(loader, TrainLoader):
+            loader = copy.copy(loader)
+            loader.start = 0
+        for _, inputs in zip(track(range(count), "Surveying", brief=True), loader, strict=False):
+            yield _identified(inputs)
 
     def after_step(self) -> None:
         """Run the hooks and, after the last iteration, complete the model folder."""
@@ -158,8 +174,10 @@ class IncrementalTrainer(DefaultTrainer):
             write_tensors(self._folder.method_memory, memory)
         if count := min(self.cfg.ILOD.PROTOTYPE_BATCHES, self.max_iter):
             batches = islice(iter(self._next_batch, None), count)
-            earlier = Prototypes.of(self.cfg.MODEL.WEIGHTS)
-            if prototypes := collect_prototypes(self.model, batches, earlier):
+            earlier, relabelled = Prototypes.of(self.cfg.MODEL.WEIGHTS), set()
+            if isinstance(method := self.model.method, Completion):
+                earlier, relabelled = method.rehearsal.kept, method.rehearsal.relabelled
+            if prototypes := collect_prototypes(self.model, batches, earlier, relabelled):
                 prototypes.save(self._folder.prototypes)
 
     def _finish_folder(self) -> None:
@@ -237,6 +255,14 @@ class IncrementalTrainer(DefaultTrainer):
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> IncrementalEvaluator:
         """Build the evaluator for the AP rule of a registered dataset."""
         return build_evaluator(dataset_name)
+
+
+def _identified(inputs: list[dict]) -> list[dict]:
+    """Give each input dict its "identity", which a user's own loader does not."""
+    for item in inputs:
+        if "identity" not in item and Path(item.get("file_name", "")).is_file():
+            item["identity"] = content_hash(item["file_name"])
+    return inputs
 
 
 def _training_records(cfg: CfgNode) -> list[dict]:

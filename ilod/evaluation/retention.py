@@ -24,6 +24,7 @@ class Comparison:
     kept: np.ndarray  # Which of them the new model makes too, with no other class above them.
     taken_over: np.ndarray  # Which of them it now gives to another class.
     added: Detections  # Its confident detections of nothing that was there, in old-only images.
+    refuted: tuple[Detections, Detections]  # Each model's confident ones that the labels deny.
 
     @classmethod
     def of(
@@ -48,10 +49,10 @@ class Comparison:
         """
         objects = ground_truth[~ground_truth.crowd]
         old, new = before[before.scores >= STILL_DETECTED], after[after.scores >= STILL_DETECTED]
-        counted = before[before.scores >= CONFIDENT]
-        if isinstance(labelled, np.ndarray):
-            labelled = labelled[counted.image, counted.classes]
-        counted = counted[_on(counted, objects) | ~(labelled | _on(counted, objects, False))]
+        counted, confident = (x[x.scores >= CONFIDENT] for x in (before, after))
+        is_false = _refuted(counted, objects, labelled)
+        refuted = counted[is_false], confident[_refuted(confident, objects, labelled)]
+        counted = counted[~is_false]
 
         unconfirmed = new[~_on(new, objects)]
         own, _ = _leader(counted, new, same_class=True)
@@ -66,7 +67,7 @@ class Comparison:
         )
         explained = _on(added, old) | _on(added, counted[taken_over], False) | in_crowd
         added = added[~explained & ~np.isin(added.image, mixed)]
-        return cls(before, after, counted, (own > 0) & ~taken_over, taken_over, added)
+        return cls(before, after, counted, (own > 0) & ~taken_over, taken_over, added, refuted)
 
     def retention(self, old_classes: Sequence[str], num_images: int) -> dict[str, Any]:
         """Sum up the comparison over a number of images.
@@ -75,6 +76,7 @@ class Comparison:
             "retention" is the kept detections as a percentage of the old "detections" and the
             "added" ones together. "taken_over" counts the lost ones that went to another class.
             "per_class" has the same for each old class, and "unseen" those with no detection.
+            "refuted" counts, by old class, both models' detections that the labels show are false.
             For a model with masks, "mask_iou" compares the old and new masks of those kept.
         """
         by_class = {
@@ -84,6 +86,15 @@ class Comparison:
         unseen = [name for name, share in by_class.items() if not share["detections"]]
         summary = self._share(self.counted.classes >= 0, self.added.classes >= 0)
         summary |= {"pictures": num_images, "per_class": by_class, "unseen": unseen}
+        counts = np.array(
+            [
+                np.bincount(x.classes, minlength=len(old_classes))[: len(old_classes)]
+                for x in self.refuted
+            ]
+        )
+        summary["refuted"] = {
+            k: x for k, x in zip(old_classes, counts.T.tolist(), strict=True) if any(x)
+        }
         if any((kept := self.counted[self.kept]).masks):
             remaining = self.after[self.after.scores >= STILL_DETECTED]
             overlap, _ = best_overlap(kept, remaining, same_class=True, by_mask=True)
@@ -105,6 +116,12 @@ class Comparison:
             "taken_over": int(self.taken_over[counted].sum()),
             "added": extra,
         }
+
+
+def _refuted(found: Detections, objects: GroundTruth, labelled: bool | np.ndarray) -> np.ndarray:
+    if isinstance(labelled, np.ndarray):
+        labelled = labelled[found.image, found.classes]
+    return ~_on(found, objects) & (labelled | _on(found, objects, False))
 
 
 def _on(queries: Rows, others: Rows, same_class: bool = True) -> np.ndarray:

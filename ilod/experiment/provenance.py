@@ -37,6 +37,7 @@ _INCIDENTAL = [
     *("ILOD.CACHE_GB", "ILOD.FEATURE_CACHE.DIR", "ILOD.TEST_BATCH", "ILOD.CUDA_GRAPHS"),
 ]
 _TEST_ONLY = ["TEST.*", "INPUT.*_TEST", "MODEL.ROI_HEADS.*_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"]
+_USE_OF_AN_IMAGE = "complete_classes", "repeat"
 _CODE = "the method's code"
 _COMPUTING = ["ILOD.PRECISION", "ILOD.FAST_KERNELS"]
 
@@ -155,7 +156,8 @@ def _file_digest(path: Path) -> str:
 def _data_digest(datasets: list[str], masks: bool) -> str:
     """Hash the annotations and the images' content, so that moving a dataset changes nothing."""
     records = registered_records(datasets, masks)
-    contents = ((b"", content) for content in content_hashes(records))
+    uses = ("".join(f"{key} {x[key]}" for key in _USE_OF_AN_IMAGE if key in x) for x in records)
+    contents = zip(map(str.encode, uses), content_hashes(records), strict=True)
     return f"{len(records)} images with hash {_hash_records(records, contents)}"
 
 

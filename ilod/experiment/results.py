@@ -208,6 +208,7 @@ class Retention(ClassRetention):
     per_class: dict[str, ClassRetention]
     unseen: list[str] = []
     mask_iou: float | None = None
+    refuted: dict[str, list[int]] = {}  # By old class, the false detections before and after.
 
 
 class Regression(_Schema):
@@ -248,6 +249,8 @@ class Results(_Schema):
     # Only `train`, `add` and `edit` set the fields from here on, and `class_names`.
     new_classes: list[str] | None = None  # Those that this training added.
     known_classes: list[str] = []  # Those that the model had, and that it was given labels of.
+    look_alikes: dict[str, list[str]] = {}  # By old class, the new ones that were taken for it.
+    replayed: int = 0  # The number of old images that were trained on.
     shortfalls: dict[str, str] = {}  # How the model fails "min_ap" and "min_retention", if it does.
     lineage: list[str] = []  # A hash of each model that led to this one, and lastly of this one.
     history: list[StepScores] = []  # The earlier steps, as they were scored in their time.

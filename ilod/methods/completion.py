@@ -1,22 +1,24 @@
 """Label completion: the teacher supplies the labels that the new data leaves out.
 
-Every object of a new class is labelled, so any other region is an old class or background, and the
-teacher knows which. Old classes that the new images lack are rehearsed from their prototypes,
-if the teacher's folder has any.
+Each image says which classes are completely labelled in it. For those the labels are the truth,
+absence included. For its other classes the teacher speaks, and a new class is left untaught. The
+old classes that the images lack are rehearsed from prototypes.
 """
 
 import math
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.utils.comm import get_rank
+from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
+from ..data.loaders import TrainLoader
 from ..losses import (
-    confident_rpn_distillation,
     embedding_distillation,
     teacher_cross_entropy,
     weighted_box_distillation,
@@ -25,15 +27,18 @@ from ..modeling.batch import PADDING, Targets
 from ..modeling.boxes import pairwise_iou
 from ..modeling.iteration import Iteration
 from ..modeling.method import register_method
-from ..modeling.network import ModelOutputs, Network
+from ..modeling.network import ModelOutputs
+from .copy_paste import paste_objects
 from .faster_ilod import FasterILOD
-from .mosaic import Mosaic, has_patches
+from .new_rows import solve_new_rows
 from .prototypes import Prototypes
+from .rehearsal import Rehearsal
+from .survey import Survey
 
 __all__ = ["Completion"]
 
-_MOSAIC_FEATURE_WEIGHT = 2.0  # Beside the terms on the RPN and on the box head.
-_MOSAIC_REGIONS = 4  # Of each patch.
+_SURVEYED_PER_ITERATION = 8  # In batches. A very short training gets a short survey.
+_SOLVED_PROTOTYPES = 1024  # The noisy prototypes that the new rows are first fitted beside.
 
 
 @register_method("completion")
@@ -43,24 +48,22 @@ class Completion(FasterILOD):
     It keeps Faster ILOD's feature and RPN terms, and replaces its box-head losses.
     """
 
-    capturable = True
-    means: Tensor | None  # Of the old classes' prototypes.
-    spreads: Tensor
+    capturable = partial_labels = True
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
         self.completion, self.roi_weight = cfg.ILOD.COMPLETION, 0.0
         self.feature_weight *= self.completion.DISTILL_FEATURES
         self.rpn_weight *= cfg.MODEL.PROPOSAL_GENERATOR.NAME != "DenseRPN"  # See `rpn_losses`.
-        self.register_buffer("means", None, persistent=False)
-        self.register_buffer("spreads", None, persistent=False)
+        self.head_rate = self.completion.HEAD_RATE
+        self.rehearsal = Rehearsal(None)
+        self._pasting_seed: int | None = None
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> Self:
         """Build the method, with the prototypes that the teacher's folder holds."""
         method = super().from_config(cfg)
-        if method.settings.REHEARSAL_WEIGHT and (prototypes := Prototypes.of(cfg.MODEL.WEIGHTS)):
-            method.means, method.spreads = prototypes.means, prototypes.spreads
+        method.rehearsal = Rehearsal(Prototypes.of(cfg.MODEL.WEIGHTS))
         return method
 
     @torch.no_grad()
@@ -83,9 +86,9 @@ class Completion(FasterILOD):
         found = teacher.detect(self.candidates(teacher), own.SCORE, own.NMS_IOU, own.MAX_OBJECTS)
         overlap = pairwise_iou(found.boxes, labelled.boxes) * (labelled.classes >= 0)[:, None]
         empty = (found.boxes[..., 2:] <= found.boxes[..., :2]).any(-1)
-        classes = found.classes.masked_fill(
-            (overlap.amax(2) > own.SAME_OBJECT_IOU) | empty, PADDING
-        )
+        refuted = teacher.batch.complete.gather(1, found.classes.clamp(min=0))
+        refuted |= overlap.amax(2) > own.SAME_OBJECT_IOU
+        classes = found.classes.masked_fill(refuted | empty, PADDING)
         return Targets(
             torch.cat([labelled.boxes, found.boxes], 1), torch.cat([labelled.classes, classes], 1)
         )
@@ -96,11 +99,13 @@ class Completion(FasterILOD):
 
     def box_losses(self, iteration: Iteration) -> dict[str, Tensor]:
         """Train regions near a ground-truth box on its label, and all others on the teacher."""
+        iteration = iteration.on_ground_truth()
         regions, student = iteration.samples.regions, iteration.predictions
         teacher = iteration.teacher.classify(regions.boxes, iteration.stage)
-        is_real = regions.target < iteration.student.batch.classes.shape[1]
-        labelled = is_real & (regions.iou >= self.completion.LABELLED_IOU)
-        soft = teacher_cross_entropy(teacher.logits, student.logits)
+        labelled = regions.iou >= self.completion.LABELLED_IOU
+        soft = teacher_cross_entropy(
+            teacher.logits, student.logits, iteration.student.batch.complete[:, None]
+        )
         boxes = weighted_box_distillation(teacher.logits, teacher.deltas, student.deltas)
         drift = iteration.region_mean(
             embedding_distillation(teacher.embedding, student.embedding) * ~labelled
@@ -110,49 +115,38 @@ class Completion(FasterILOD):
         )
         losses["loss_distill_box"] = iteration.region_mean(boxes * ~labelled)
         losses["loss_distill_embedding"] = self.settings.EMBEDDING_WEIGHT * drift
-        if self.means is not None:
-            losses["loss_rehearsal"] = self.settings.REHEARSAL_WEIGHT * self.rehearse(
-                iteration, self.means
-            )
+        if self.rehearsal.means is not None and self.settings.REHEARSAL_WEIGHT:
+            loss = self.rehearsal(iteration, self.completion.REHEARSED)
+            losses["loss_rehearsal"] = self.settings.REHEARSAL_WEIGHT * loss
         return losses
 
-    def rehearse(self, iteration: Iteration, means: Tensor) -> Tensor:
-        """Return how far the student is from the teacher, on noisy prototypes.
+    def before_train(self, trainer: Any) -> None:
+        """Survey the step's images, choose what to rehearse, and fit the new classes' rows."""
+        model, own, loader = trainer.model, self.completion, trainer.data_loader
+        # A user's own loader does its own augmentation.
+        self._pasting_seed = loader.seed if isinstance(loader, TrainLoader) else None
+        batches = math.ceil(own.SURVEYED / trainer.cfg.SOLVER.IMS_PER_BATCH)
+        if (batches := min(batches, _SURVEYED_PER_ITERATION * trainer.max_iter)) < 1:
+            return
+        with torch.autocast(model.device.type, enabled=False):
+            survey = Survey(model, trainer.first_batches(batches))
+            self.rehearsal.adapt(survey, model.runtime().teacher)
+            has_grown = model.roi_heads.num_classes > model.num_old_classes
+            if own.SOLVE and has_grown and trainer.start_iter == 0:
+                self._solve(model.runtime(), survey)
 
-        Args:
-            iteration: gives both models.
-            means: the (M, C, P, P) prototypes of the old classes.
-        """
-        count = self.completion.REHEARSED * len(iteration.labels)
-        drawn = torch.randint(len(means), (count,), device=means.device)
-        pooled, spreads = means[drawn].float(), self.spreads[drawn, :, None, None]
-        noise = torch.randn_like(pooled)
-        networks = iteration.teacher.network, iteration.student.network
-        if has_patches(networks[1]):
-            # Half of the noise is shared by a patch's cells, or its mean would never vary.
-            noise = (noise + torch.randn_like(spreads)) / math.sqrt(2)
-            return _rehearse_mosaic(Mosaic(pooled + spreads * noise), *networks, iteration.stage)
-        pooled += spreads * noise
-        old, new = (network.box_heads[iteration.stage] for network in networks)
-        pooled = F.interpolate(pooled, new.pooler.size)
-        pooled = pooled.to(networks[1].kernels.dtype, memory_format=torch.channels_last)
-        return teacher_cross_entropy(old.logits(pooled), new.logits(pooled)).mean()
+    def _solve(self, runtime: Any, survey: Survey) -> None:
+        count = min(len(survey.examples.iou), _SOLVED_PROTOTYPES)
+        count = count if self.settings.REHEARSAL_WEIGHT else 0
+        rehearsed = self.rehearsal.embeddings(survey, runtime.teacher, count)
+        student, teacher = (x.box_heads[0].predictor for x in (runtime.student, runtime.teacher))
+        solve_new_rows(student, teacher, survey.examples, rehearsed, self.completion.LABELLED_IOU)
 
-
-def _rehearse_mosaic(mosaic: Mosaic, teacher: Network, student: Network, stage: int) -> Tensor:
-    """Compare the two models' box heads, feature maps and RPNs on a mosaic of prototypes."""
-    old_maps, new_maps = mosaic.features(teacher), mosaic.features(student)
-    boxes = mosaic.boxes(student, jittered=_MOSAIC_REGIONS)
-    old, new = teacher.box_heads[stage](old_maps, boxes), student.box_heads[stage](new_maps, boxes)
-    drift = embedding_distillation(old.embedding, new.embedding)
-    loss = (teacher_cross_entropy(old.logits, new.logits) + drift).mean()
-    if teacher.rpn_head is None or student.rpn_head is None:
-        return loss
-    old_levels, new_levels = (
-        [x[name] for name in student.rpn.in_features] for x in (old_maps, new_maps)
-    )
-    for before, after in zip(old_levels, new_levels, strict=True):
-        drift = embedding_distillation(before.movedim(1, -1), after.movedim(1, -1))
-        loss = loss + _MOSAIC_FEATURE_WEIGHT * drift.mean()
-    outputs = *teacher.rpn_head(old_levels), *student.rpn_head(new_levels)
-    return loss + confident_rpn_distillation(*(torch.cat(levels, 1) for levels in outputs))
+    def prepare_batch(self, inputs: list[dict]) -> list[dict]:
+        """Paste labelled objects into other images of the batch."""
+        if self._pasting_seed is None or not self.completion.PASTE:
+            return inputs
+        random = np.random.default_rng(
+            [self._pasting_seed, get_rank(), get_event_storage().iter, 2]
+        )
+        return paste_objects(inputs, self.completion.PASTE, random)

@@ -35,15 +35,16 @@ def has_patches(network: Network) -> bool:
     return len({shape.stride for shape in trunk.output_shape().values()}) == 1
 
 
-def cut_patches(network: Network, batch: Batch) -> Tensor:
-    """Return the (N * G, C, P, P) patches around a batch's ground-truth boxes."""
+def cut_patches(network: Network, batch: Batch, boxes: Tensor) -> Tensor:
+    """Return the (N * G, C, P, P) patches around (N, G, 4) boxes in a batch's images."""
     trunk, maps = network.model.backbone.trunk, network.trunk_features(batch)
     if not network.backbone.per_image:  # Hooks keep the trunk from running apart.
         maps = trunk(network.normalize(batch).float())
     shapes = trunk.output_shape()
     pooling = Pooling(_SIDE, 1 / next(iter(shapes.values())).stride, 2, True)
-    joined, boxes = torch.cat([maps[name] for name in shapes], 1), enlarge(batch.boxes, _CONTEXT)
-    return network.kernels.roi_align([joined], boxes, torch.zeros_like(batch.classes), pooling)
+    joined, boxes = torch.cat([maps[name] for name in shapes], 1), enlarge(boxes, _CONTEXT)
+    levels = batch.classes.new_zeros(boxes.shape[:2])
+    return network.kernels.roi_align([joined], boxes, levels, pooling)
 
 
 class Mosaic:

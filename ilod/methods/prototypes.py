@@ -6,7 +6,7 @@ Shapes: M prototypes, C channels, P the side of a pooled region.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,13 +19,24 @@ from torch import Tensor
 from ..checkpoint.model_folder import ModelFolder
 from ..checkpoint.weights import read_tensors, write_tensors
 from ..errors import InputError
+from ..modeling.backbone import Features
 from ..modeling.batch import Batch
+from ..modeling.heads import Predictions
 from ..modeling.network import Network
-from .mosaic import cut_patches, has_patches
+from .mosaic import Mosaic, cut_patches, has_patches
 
-__all__ = ["Prototypes", "collect_prototypes"]
+__all__ = [
+    "MOST_OBJECTS",
+    "Prototypes",
+    "classify_prototypes",
+    "collect_prototypes",
+    "image_key",
+    "join",
+    "pool_for_prototypes",
+    "summarize",
+]
 
-_OBJECTS = 128  # The most objects of a class that are looked at.
+MOST_OBJECTS = 128  # The most objects of a class that are looked at.
 # A class gets as many prototypes as hold `_VALUES` numbers together, within these bounds.
 _MOST, _FEWEST, _VALUES = 16, 4, 400_000
 _FEWEST_OBJECTS = 3  # In a prototype, so that none gives away the features of one object.
@@ -52,6 +63,11 @@ class Prototypes(NamedTuple):
                 return found
         raise InputError(f"{path} is damaged (it holds other tensors). Delete it to go on without.")
 
+    def without(self, classes: Collection[int]) -> "Prototypes | None":
+        """Return those of the other classes, if there are any."""
+        kept = ~torch.isin(self.classes, self.classes.new_tensor(list(classes)))
+        return Prototypes(*(x[kept] for x in self)) if kept.any() else None
+
     def save(self, path: Path) -> None:
         """Write them to a .safetensors file."""
         write_tensors(path, self._asdict())
@@ -59,7 +75,10 @@ class Prototypes(NamedTuple):
 
 @torch.no_grad()
 def collect_prototypes(
-    model: Any, batches: Iterable[list[dict]], earlier: Prototypes | None
+    model: Any,
+    batches: Iterable[list[dict]],
+    earlier: Prototypes | None,
+    relabelled: Collection[int] = (),
 ) -> Prototypes | None:
     """Average the pooled features of the labelled objects in some batches.
 
@@ -70,51 +89,84 @@ def collect_prototypes(
         model: the `IncrementalRCNN` that has been trained.
         batches: lists of its input dicts.
         earlier: the teacher's prototypes.
+        relabelled: old classes that need new ones. Reading ends once these and the new are done.
 
     Returns:
         `earlier` and the prototypes of the other classes, or None if there are none at all.
     """
     done = set(earlier.classes.tolist()) if earlier else set()
-    old = set(range(model.num_old_classes))
+    old = set(range(model.num_old_classes)).difference(relabelled)
     pooled: dict[int, dict[Hashable, Tensor]] = defaultdict(dict)
     seen: set[Hashable] = set()
     with inference_context(model):
         network = model.runtime().student
-        pool = cut_patches if has_patches(network) else _pool_regions
         for inputs in batches:
             if len(done | old) == model.roi_heads.num_classes:
                 break
             inputs = [x for x in inputs if set(x["instances"].gt_classes.tolist()) - done]
-            inputs = [x for x in inputs if _image_key(x) not in seen]
+            inputs = [x for x in inputs if image_key(x) not in seen]
             if not inputs:
                 continue
-            seen.update(map(_image_key, inputs))
+            seen.update(map(image_key, inputs))
             batch = model.collate(inputs, training=True)
-            regions = pool(network, batch)
+            regions = pool_for_prototypes(network, batch, batch.boxes)
             # An object is known by its image and its place in the image's list.
-            keys = product(map(_image_key, inputs), range(batch.classes.shape[1]))
+            keys = product(map(image_key, inputs), range(batch.classes.shape[1]))
             for key, index, region in zip(
                 keys, batch.classes.flatten().tolist(), regions, strict=True
             ):
                 if index >= 0 and index not in done:
                     pooled[index].setdefault(key, region.to("cpu", torch.bfloat16))
-                    done |= {index} if len(pooled[index]) == _OBJECTS else set()
-    parts = [
-        _summarize(index, torch.stack(list(own.values())))
-        for index, own in sorted(pooled.items())
+                    done |= {index} if len(pooled[index]) == MOST_OBJECTS else set()
+    return join([earlier, summarize({i: list(own.values()) for i, own in pooled.items()})])
+
+
+def pool_for_prototypes(
+    network: Network, batch: Batch, boxes: Tensor, features: Features | None = None
+) -> Tensor:
+    """Return the (N * R, C, P, P) features that a model's prototypes are averages of.
+
+    Args:
+        network: the model.
+        batch: N images.
+        boxes: (N, R, 4) regions in them.
+        features: the backbone's maps, if they have been computed.
+    """
+    if has_patches(network):
+        return cut_patches(network, batch, boxes)
+    head = network.box_heads[0]
+    features = features or network.backbone.run_rest(network.trunk_features(batch))
+    regions = head.pooler([features[name] for name in head.in_features], boxes).float()
+    return F.adaptive_avg_pool2d(regions, _SIDE) if regions.shape[-1] > _SIDE else regions
+
+
+def classify_prototypes(network: Network, prototypes: Tensor, stage: int = 0) -> Predictions:
+    """Return a model's (M, ...) predictions on (M, C, P, P) prototypes, at a cascade's `stage`."""
+    head = network.box_heads[stage]
+    if has_patches(network):
+        mosaic = Mosaic(prototypes)
+        return Predictions(*(x[0] for x in head(mosaic.features(network), mosaic.boxes(network))))
+    pooled = F.interpolate(prototypes.float(), head.pooler.size)
+    return head.of_pooled(pooled.to(network.kernels.dtype, memory_format=torch.channels_last))
+
+
+def summarize(objects: Mapping[int, Sequence[Tensor]]) -> Prototypes | None:
+    """Return the prototypes of each class that has enough objects' (C, P, P) features."""
+    return join(
+        _summarize(index, torch.stack(list(own)).cpu())
+        for index, own in sorted(objects.items())
         if len(own) >= _FEWEST_OBJECTS
-    ]
-    parts = [earlier, *parts] if earlier else parts
-    return Prototypes(*map(torch.cat, zip(*parts, strict=True))) if parts else None
+    )
 
 
-def _pool_regions(network: Network, batch: Batch) -> Tensor:
-    head, features = network.box_heads[0], network.backbone.run_rest(network.trunk_features(batch))
-    regions = head.pooler([features[name] for name in head.in_features], batch.boxes)
-    return F.adaptive_avg_pool2d(regions.float(), min(regions.shape[-1], _SIDE))
+def join(parts: Iterable[Prototypes | None]) -> Prototypes | None:
+    """Return the prototypes of all the parts, or None if there are none."""
+    present = [[x.cpu() for x in part] for part in parts if part]
+    return Prototypes(*map(torch.cat, zip(*present, strict=True))) if present else None
 
 
-def _image_key(item: dict) -> Hashable:
+def image_key(item: dict) -> Hashable:
+    """Return what tells an input dict's image from others."""
     return item.get("identity", item.get("image_id", object()))
 
 

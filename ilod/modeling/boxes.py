@@ -1,7 +1,7 @@
 """Batched box arithmetic. Boxes are x0, y0, x1, y1 in pixels; leading axes broadcast."""
 
 from detectron2.modeling.box_regression import Box2BoxTransform
-from torch import Tensor, cat, maximum, minimum
+from torch import Tensor, cat, maximum, minimum, randn_like
 
 __all__ = [
     "area",
@@ -11,6 +11,7 @@ __all__ = [
     "enlarge",
     "intersection",
     "iou_and_giou",
+    "jitter",
     "pairwise_iou",
     "take",
 ]
@@ -57,6 +58,12 @@ def enlarge(boxes: Tensor, factor: float) -> Tensor:
     """Scale (..., 4) boxes about their centres."""
     centre, size = _centre_and_size(boxes)
     return cat([centre - factor / 2 * size, centre + factor / 2 * size], -1)
+
+
+def jitter(boxes: Tensor, deviation: float) -> Tensor:
+    """Move the edges of (..., 4) boxes at random, by a standard `deviation` in units of a side."""
+    size = boxes[..., 2:] - boxes[..., :2]
+    return boxes + deviation * randn_like(boxes).clamp(-3, 3) * cat([size, size], -1)
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

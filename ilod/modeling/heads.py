@@ -153,9 +153,9 @@ class BoxHead:
             *(y.unflatten(0, boxes.shape[:2]) for y in self._finish(self.body(features, boxes)))
         )
 
-    def logits(self, pooled: Tensor) -> Tensor:
-        """Return the (M, K + 1) logits of (M, C, P, P) regions that are already pooled."""
-        return self._finish(self.rest(self.first(pooled)))[0]
+    def of_pooled(self, pooled: Tensor) -> Predictions:
+        """Return the (M, ...) predictions on (M, C, P, P) regions that are already pooled."""
+        return Predictions(*self._finish(self.rest(self.first(pooled))))
 
     def _finish(self, x: Tensor) -> tuple[Tensor, ...]:
         x = x.movedim(1, -1).mean((1, 2), dtype=torch.float32) if self.averaged else x.float()

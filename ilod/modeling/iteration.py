@@ -102,6 +102,16 @@ class Iteration:
             )
             yield (current := replace(current, samples=samples, stage=stage))
 
+    def on_ground_truth(self) -> "Iteration":
+        """Return the same regions and predictions, matched to the labelled boxes alone."""
+        heads, targets = self.student.network.model.roi_heads, self.student.batch.targets
+        matcher = heads.proposal_matchers[self.stage] if self.stage else heads.proposal_matcher
+        regions = self.samples.regions
+        matched = rematch(regions, regions.boxes, targets, matcher)._replace(valid=regions.valid)
+        other = replace(self, targets=targets, samples=self.samples._replace(regions=matched))
+        other.predictions = self.predictions
+        return other
+
     def region_mean(self, values: Tensor) -> Tensor:
         """Return the mean of (N, S) values over the whole batch's valid regions."""
         valid = self.samples.regions.valid

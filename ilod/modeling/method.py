@@ -31,14 +31,19 @@ class Method(nn.Module):
     Attributes:
         needs_teacher: whether the old detector runs beside the student.
         joint: whether it trains afresh on the data of all the classes so far, as an upper bound.
+        partial_labels: whether its losses follow `Batch.complete`, and so take no unlabelled object
+            for background. `ilod add` then accepts --partial, --complete and --replay.
         capturable: a promise that its losses never read a tensor on the host, and that no Python
             value in them changes between iterations. A GPU may then replay them as a CUDA graph.
             Subclasses do not inherit the promise.
+        head_rate: a factor on the learning rate of the RPN and the RoI heads, apart from res5.
     """
 
     needs_teacher: ClassVar[bool] = True
     joint: ClassVar[bool] = False
+    partial_labels: ClassVar[bool] = False
     capturable: ClassVar[bool] = False
+    head_rate = 1.0
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

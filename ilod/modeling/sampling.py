@@ -10,14 +10,25 @@ import torch
 from detectron2.modeling.matcher import Matcher
 from torch import Tensor
 
-from .batch import CROWD, Targets
-from .boxes import area, intersection, pairwise_iou, take
+from .batch import CROWD, PADDING, Batch, Targets
+from .boxes import area, clip, intersection, jitter, pairwise_iou, take
 from .dense_rpn import DenseRPN
 from .network import ModelOutputs, Regions
 
-__all__ = ["Matches", "Sample", "Samples", "draw", "inside_image", "match", "rematch", "sample"]
+__all__ = [
+    "Matches",
+    "Sample",
+    "Samples",
+    "around_objects",
+    "draw",
+    "inside_image",
+    "match",
+    "rematch",
+    "sample",
+]
 
 _CHUNK = 16  # Ground-truth boxes per pass, which bounds the (N, G, M) overlap matrices.
+_JITTER = 0.13  # Of a side. A box that is moved so has an IoU of about 0.7 with its object.
 _CROWDED = 0.5  # A candidate with more of its area than this in a crowd is not background.
 
 
@@ -150,6 +161,21 @@ def draw(regions: Regions, count: int) -> Regions:
     key = torch.rand(regions.valid.shape, device=regions.valid.device)
     index, valid = _top(torch.where(regions.valid, key, -1), count)
     return Regions(take(regions.boxes, index), valid)
+
+
+@torch.no_grad()
+def around_objects(batch: Batch, count: int) -> Targets:
+    """Return `count` boxes near each image's objects, taken in turn, and their classes.
+
+    The class is PADDING if the image has no object.
+    """
+    key = torch.rand(batch.classes.shape, device=batch.classes.device)
+    index, valid = _top(torch.where(batch.classes >= 0, key, -1), key.shape[1])
+    turns = torch.arange(count, device=key.device) % valid.sum(1, keepdim=True).clamp(min=1)
+    index = index.gather(1, turns)
+    boxes = clip(jitter(take(batch.boxes, index), _JITTER), batch.sizes)
+    usable = valid[:, :1] & (area(boxes) > 0)
+    return Targets(boxes, torch.where(usable, batch.classes.gather(1, index), PADDING))
 
 
 def _top(key: Tensor, count: int) -> tuple[Tensor, Tensor]:

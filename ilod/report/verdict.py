@@ -1,12 +1,12 @@
 """A run's results in a few plain lines, with the one thing to do next."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from ..experiment.results import MIN_DETECTIONS, Results, StepScores, best_supported
 
-__all__ = ["verdict"]
+__all__ = ["look_alike_warning", "verdict"]
 
 _WEAK_AP = 50  # A class with a lower AP50 is not ready,
 _UNLEARNT_AP = 25  # and below this one, that matters more than what got worse.
@@ -24,13 +24,15 @@ def verdict(results: Results, model: str = "MODEL") -> dict[str, str]:
         model: what to call the model folder in a command.
 
     Returns:
-        Sentences by heading: "Failed" if a gate did, "Learnt", "Worse" unless it is a first step,
-        "Unproven", and "Next" unless it is a protocol. There are none for an edited model.
+        Sentences by heading: "At risk" if an old class may have been lost unseen, "Failed" if a
+        gate did, "Learnt", "Worse" unless it is a first step, "Unproven", and "Next" unless it is
+        a protocol. There are none for an edited model.
     """
     if not results.taught_classes:
         return {}
     facts = _Facts(results)
     lines = {
+        "At risk": look_alike_warning(facts.at_risk) if facts.at_risk else "",
         "Failed": " ".join(results.shortfalls.values()),
         "Learnt": facts.learnt(),
         "Worse": facts.got_worse() if facts.earlier else "",
@@ -38,6 +40,17 @@ def verdict(results: Results, model: str = "MODEL") -> dict[str, str]:
         "Next": facts.advice(shlex.quote(model)) if results.class_names else "",
     }
     return {heading: text for heading, text in lines.items() if text}
+
+
+def look_alike_warning(look_alikes: Mapping[str, Sequence[str]]) -> str:
+    """Warn that some old classes may be lost, given the new classes that look like each."""
+    old = _listed(list(look_alikes))
+    new = _listed(list(dict.fromkeys(name for own in look_alikes.values() for name in own)))
+    return (
+        f"The previous model takes {new} for {old}, and too few images here show whether {old} "
+        f"will survive. Pass --replay with some images of {old}, labelled or not, and --check with "
+        "others to measure it."
+    )
 
 
 def _listed(items: Sequence[str], separator: str = ", ") -> str:
@@ -57,6 +70,9 @@ class _Facts:
         self.sets: dict[str, StepScores] = {name: x for name, x in sets.items() if x}
         self.ap = {name: x.class_ap(name) or 0 for name, x in self.sets.items()}
         self.proven = [name for name, x in self.sets.items() if x.is_supported(name)]
+        self.refuted = results.retention.refuted if results.retention else {}
+        judged = {*self.proven, *(name for name in self.refuted if name not in self.ap)}
+        self.too_few = [name for name in self.taught if name not in judged]
         falls = {x: results.fall(self.sets[x], x) for x in self.earlier if x in self.proven}
         self.falls = {name: fall for name, fall in falls.items() if fall is not None}
         shares = results.retention.per_class if results.retention else {}
@@ -69,11 +85,13 @@ class _Facts:
                 harm[name] = max(harm.get(name, 0), (100 - kept) / (100 - _KEPT))
         self.worse = sorted(harm, key=lambda name: -harm[name])
         self.untested = [x for x in self.earlier if x not in self.falls and x not in self.kept]
+        alike = {} if results.replayed else results.look_alikes
+        self.at_risk = {old: new for old, new in alike.items() if old in self.untested}
 
     def learnt(self) -> str:
         scored = sorted((x for x in self.taught if x in self.ap), key=lambda x: -self.ap[x])
         if not scored:
-            return f"{_listed(self.taught)}, with no AP to say how well."
+            return self._corrected() or f"{_listed(self.taught)}, with no AP to say how well."
         if len(scored) <= _NAMED:
             return "; ".join(map(self._quality, scored)) + "."
         mean = fmean(self.ap[name] for name in scored)
@@ -81,6 +99,11 @@ class _Facts:
         return (
             f"{len(scored)} classes, with a mean AP50 of {mean:.0f}. Best: {best}. Worst: {worst}."
         )
+
+    def _corrected(self) -> str:
+        counts = [(name, *self.refuted[name]) for name in self.taught if name in self.refuted]
+        parts = [f"{name} went from {before} to {after}" for name, before, after in counts]
+        return f"The false detections of {_listed(parts, '; of ')}." if parts else ""
 
     def _quality(self, name: str) -> str:
         scores, text = self.sets[name].per_class[name], f"{name} has AP50 {self.ap[name]:.0f}"
@@ -92,7 +115,7 @@ class _Facts:
         if self.worse:
             sentences.append(_listed(list(map(self._harm, self.worse)), "; ") + ".")
         elif self.falls or self.kept:
-            sentences.append("No class that could be measured.")
+            sentences.append("Nothing, among the classes that could be measured.")
         else:
             sentences.append("Unknown, as no earlier class could be measured.")
         if self.falls and not self.worse:
@@ -122,8 +145,8 @@ class _Facts:
 
     def unproven(self) -> str:
         sentences = []
-        if few := [name for name in self.taught if name not in self.proven]:
-            sentences.append(f"Too few validation objects to judge {_listed(few)}.")
+        if self.too_few:
+            sentences.append(f"Too few validation objects to judge {_listed(self.too_few)}.")
         if self.untested:
             sentences.append(f"Too little to tell whether {_listed(self.untested)} got worse.")
         if self.results.retention and self.results.retention.trial:
@@ -137,7 +160,7 @@ class _Facts:
     def advice(self, model: str) -> str:
         """Return the most urgent thing to do: mend, improve, measure, or else ship."""
         judged = [name for name in self.taught if name in self.proven]
-        few, failed = [x for x in self.taught if x not in judged], self.results.shortfalls
+        few, failed = self.too_few, self.results.shortfalls
         weakest = min(judged, key=lambda name: self.ap[name], default=None)
         has_failed = "min_ap" in failed and not few
         if weakest and (has_failed or (self.ap[weakest] < _UNLEARNT_AP and not failed)):
@@ -150,9 +173,13 @@ class _Facts:
         lowest = min(self.kept, key=lambda name: self.kept[name], default=None)
         if name := next(iter(self.worse), lowest if "min_retention" in failed else None):
             return (
-                f"Label {name} too in some of the training images, and add again. Labels of a "
-                "class that the model knows are trained on."
+                f"Label every {name} in the training images too, and add again."
+                if self.results.replayed
+                else f"Add again with --replay and some images of {name}, labelled or not."
             )
+        if self.at_risk:
+            names = _listed(list(self.at_risk))
+            return f"Add again with --replay and --check, each with other images of {names}."
         if weakest and self.ap[weakest] < _WEAK_AP:
             return self._improve(weakest, model)
         if few:

@@ -102,7 +102,7 @@ class Meter:
         elif not console.is_terminal and waited > self.interval:
             count, left = self.count.render(task), self.clock.render(task)
             say(f"{task.description}: {count.plain.strip()}, {left} left{note}")
-            self.last_line += waited
+            self.last_line, self.interval = self.last_line + waited, self.SECONDS_BETWEEN_LINES
 
     def close(self) -> None:
         """Remove the bar from the terminal."""

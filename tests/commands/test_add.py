@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from PIL import Image
 
@@ -15,6 +16,7 @@ from ilod.checkpoint.model_folder import ModelFolder
 from ilod.config.keys import differences, flatten
 from ilod.data import load_dataset
 from ilod.evaluation.retention import Comparison
+from ilod.methods.prototypes import Prototypes
 from ilod.report.series import group_runs, read_runs
 
 QUICK = ["--iters", 2]
@@ -59,6 +61,18 @@ def test_adding_twice_from_a_stock_checkpoint(ilod_command, stock_model, scenes,
     (line,) = group_runs(read_runs([first, second]))
     assert [step.step for step in line.steps] == [0, 1, 2]
     assert {x["name"] for x in results["examples"]} == {"triangle"}
+
+
+def test_corrected_classes_get_new_prototypes(ilod_command, stock_model, scenes, tmp_path):
+    ilod_command("add", *stock_model, scenes, "--out", tmp_path / "a", *QUICK)
+    options = "--out", tmp_path / "b", "--classes", "circle,star", "--partial", "star", *QUICK
+    ilod_command("add", tmp_path / "a", scenes, *options)
+    before, after = (Prototypes.of(str(tmp_path / x / "model_final.pth")) for x in "ab")
+    for name, is_kept in ("Circle", False), ("star", True):
+        index = ModelFolder(tmp_path / "b").class_names.index(name)
+        old, new = (x.means[x.classes == index] for x in (before, after))
+        assert len(old) and len(new)
+        assert torch.equal(old, new) == is_kept
 
 
 def test_the_printed_lines_work_without_ilod_after_a_move(

@@ -49,6 +49,15 @@ def test_an_object_that_another_class_takes_over_is_lost():
     assert (retention["retention"], retention["taken_over"], retention["added"]) == (60, 2, 0)
 
 
+def test_both_models_false_detections_are_counted_where_a_class_is_complete():
+    before = rows(Detections, (0, 0, 0.9), (0, 20, 0.9), (0, 40, 0.9), (1, 60, 0.9))
+    after = rows(Detections, (0, 0, 0.9), (0, 20, 0.9), (0, 40, 0.4), (1, 60, 0.9))
+    comparison = Comparison.of(
+        before, after, rows(GroundTruth, (0, 0, 0)), np.array([[1, 0]], bool)
+    )
+    assert comparison.retention(["a", "b"], 1)["refuted"] == {"a": [2, 1]}
+
+
 def test_false_boxes_of_a_new_class_on_old_images_count():
     old = [(0, 20 * i, 0.9) for i in range(53)]
     before, after = (

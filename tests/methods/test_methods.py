@@ -7,7 +7,8 @@ import tiny
 from ilod import losses
 from ilod.engine.solver import build_optimizer
 from ilod.modeling.batch import PADDING, Targets
-from ilod.modeling.network import PaddedDetections
+from ilod.modeling.iteration import Iteration
+from ilod.modeling.network import PaddedDetections, Regions
 from ilod.modeling.sampling import sample
 
 COMPLETION = {"ILOD.METHOD": "completion"}
@@ -48,6 +49,8 @@ def test_the_teachers_detections_complete_the_labels(tmp_path, monkeypatch):
     assert model.method.targets(labelled, teacher).classes.tolist() == [
         [4, PADDING, 1, PADDING, PADDING]
     ]
+    teacher.batch.complete[:, 1] = True  # Then the second would have had a label.
+    assert model.method.targets(labelled, teacher).classes.tolist() == [[4, *[PADDING] * 4]]
 
 
 @pytest.mark.parametrize(("method", "forgets"), [("finetune", True), ("completion", False)])
@@ -86,3 +89,39 @@ def test_adamws_rate_follows_the_size_of_the_resnets_weights(tmp_path):
     heads, resnet = model.roi_heads, model.backbone.bottom_up
     layers = resnet.res4[0].shortcut, model.backbone.fpn_output2, heads.box_predictor.cls_score
     assert [rates[layer.weight] for layer in layers] == [0.1, 1, 1]
+
+
+def test_labels_overrule_the_teacher_and_a_partial_class_is_left_untaught():
+    teacher, student = (
+        torch.tensor([0.5, 0.25, 0.25]).log(),
+        torch.tensor([0.1, 0.2, 0.3, 0.4]).log(),
+    )
+
+    def loss(*complete):  # Two old classes, and a new one.
+        return losses.teacher_cross_entropy(teacher, student, torch.tensor(complete).bool())
+
+    assert loss(0, 0, 1) == pytest.approx(losses.teacher_cross_entropy(teacher, student))
+    assert loss(1, 0, 1) == pytest.approx(-0.25 * math.log(0.2) - 0.75 * math.log(0.4))
+    assert loss(1, 1, 1) == pytest.approx(-math.log(0.4))
+    assert loss(1, 1, 0) == pytest.approx(-math.log(0.3 + 0.4))
+
+
+def test_a_labelled_box_keeps_its_regions_from_a_teachers_box_that_fits_them_better(tmp_path):
+    model = tiny.student(tmp_path, values=COMPLETION)
+    (item,) = tiny.batch(sizes=[(96, 128)], counts=[1], classes=(4, 5))
+    item["instances"].gt_boxes.tensor[:] = torch.tensor([0.0, 0, 40, 40])
+    student, teacher = model.runtime().outputs(batch := model.collate([item]))
+    # These overlap the labelled box by 0.55, 0.35 and 0.2, and the teacher has found each.
+    boxes = torch.tensor([[[0.0, 0, 40, 22], [0, 0, 40, 14], [0, 0, 40, 8]]])
+    student.training_proposals = Regions(boxes, torch.ones(1, 3, dtype=torch.bool))
+    targets = Targets(torch.cat([batch.boxes, boxes], 1), torch.tensor([[4, 0, 0, 0]]))
+    model.roi_heads.positive_fraction = 1.0
+    iteration = Iteration(student, teacher, targets, sample(student, targets))
+    found = model.method.box_losses(iteration)
+
+    heights, logits = iteration.samples.regions.boxes[..., 3], iteration.predictions.logits
+    old = teacher.classify(iteration.samples.regions.boxes).logits
+    wanted = -logits.log_softmax(-1).gather(2, torch.where(heights > 20, 4, 5)[..., None])[..., 0]
+    wanted = torch.where(heights > 10, wanted, losses.teacher_cross_entropy(old, logits))
+    assert sorted(heights[0].tolist()) == [8, 8, 14, 14, 22, 22, 40]
+    torch.testing.assert_close(found["loss_cls"], wanted.mean())

@@ -5,6 +5,7 @@ from torchvision.ops import roi_align
 import tiny
 from ilod.methods.mosaic import Mosaic
 from ilod.methods.prototypes import collect_prototypes
+from ilod.methods.rehearsal import Rehearsal
 from ilod.modeling.boxes import enlarge
 
 
@@ -37,7 +38,7 @@ def test_each_box_of_a_mosaic_lies_on_its_own_patch(model, count):
 
 def test_rehearsal_pulls_the_neck_and_the_rpn_back_to_the_teacher(model):
     prototypes = collect_prototypes(model, [tiny.batch(classes=(4, 5))], None)
-    model.method.means, model.method.spreads = prototypes.means, prototypes.spreads
+    model.method.rehearsal = Rehearsal(prototypes)
     for layer in model.backbone.upsample, model.proposal_generator.rpn_head.predictors[1]:
         layer.bias.data += 0.5
     inputs = tiny.batch()

@@ -20,11 +20,15 @@ CONFUSED = {
         (added(BEFORE, BEFORE | {"fox": 75}), "Learnt", "fox has AP50 75", "predict 'my model'"),
         (
             added(BEFORE, {"cat": 82, "dog": 58, "fox": 75}),
-            *("Worse", "dog has AP50 58, which is 12 below its best.", "Label dog too"),
+            *(
+                "Worse",
+                "dog has AP50 58, which is 12 below its best.",
+                "--replay and some images of dog",
+            ),
         ),
         (
             added(UNLABELLED, UNLABELLED | {"fox": 75}, {"cat": (99, 50), "dog": (86, 58)}),
-            *("Worse", "dog has a retention of 86%", "Label dog too"),
+            *("Worse", "dog has a retention of 86%", "--replay and some images of dog"),
         ),
         (
             added(UNLABELLED, UNLABELLED | {"fox": 75}, {"cat": (99, 50), "dog": (0, 2)}),
@@ -34,7 +38,7 @@ CONFUSED = {
             added(BEFORE, BEFORE | {"fox": 100}, objects={"cat": 30, "dog": 30, "fox": 2}),
             *("Unproven", "Too few validation objects to judge fox", "--val"),
         ),
-        (added(BEFORE, BEFORE | {"fox": 40}), "Worse", "No class", "more images of fox"),
+        (added(BEFORE, BEFORE | {"fox": 40}), "Worse", "Nothing, among", "more images of fox"),
         (added(BEFORE, {"cat": 70, "dog": 70, "fox": 9}), "Worse", "cat", "more images of fox"),
         (
             added(BEFORE, BEFORE | {"fox": 40}, confusion=CONFUSED),
@@ -55,7 +59,7 @@ def test_what_is_said_and_advised(results, heading, text, advice):
 
 def test_a_failed_level_comes_first_and_is_never_shipped():
     results = added(BEFORE, BEFORE | {"fox": 75}, {"cat": (95, 50), "dog": (99, 50)})
-    for level, advice in ("min_ap", "more images of fox"), ("min_retention", "Label cat too"):
+    for level, advice in ("min_ap", "more images of fox"), ("min_retention", "images of cat"):
         results.shortfalls = {level: "Not reached."}
         lines = verdict(results)
         assert next(iter(lines.items())) == ("Failed", "Not reached.")
@@ -68,6 +72,24 @@ def test_false_alarms_count_though_no_class_got_worse():
     lines = verdict(results)
     assert lines["Worse"].endswith("50% of 50 detections, mostly as 50 were added.")
     assert lines["Next"].startswith("Put images without any fox")
+
+
+def test_a_look_alike_that_nothing_shows_comes_before_anything_else():
+    results = added(UNLABELLED, UNLABELLED | {"fox": 75}, {"cat": (99, 50), "dog": (0, 2)})
+    results.look_alikes, results.shortfalls = {"cat": ["fox"], "dog": ["fox"]}, {"min_ap": "No."}
+    heading, text = next(iter(verdict(results).items()))
+    assert heading == "At risk"
+    assert "takes fox for dog, and" in text
+    assert "--replay" in text
+    results.replayed = 20
+    assert "At risk" not in verdict(results)
+
+
+def test_a_class_with_no_box_is_judged_by_its_false_detections():
+    results = added(UNLABELLED, UNLABELLED, {"cat": (99, 50)})
+    results.new_classes, results.known_classes = [], ["dog"]
+    results.retention.refuted = {"dog": [27, 1]}
+    assert verdict(results)["Learnt"] == "The false detections of dog went from 27 to 1."
 
 
 def test_version_1_results_have_a_verdict():

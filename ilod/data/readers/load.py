@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from ...errors import InputError
+from ...errors import InputError, NoDataset
 from ...utils.bulk import gc_paused
 from . import coco, voc, yolo
 from .collector import Collector
@@ -68,7 +68,7 @@ def _recognise(given: str | os.PathLike[str]) -> Layout:
         return _from_file(path, folders)
     layout = _from_inside(path, folders) or _at_root(path, folders) or _in_subfolders(path, folders)
     if layout is None:
-        raise InputError(f"{given}: no dataset found. {_EXPECTED}.")
+        raise NoDataset(f"{given}: no dataset found. {_EXPECTED}.")
     return layout
 
 

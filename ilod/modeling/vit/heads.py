@@ -90,7 +90,7 @@ class WhatWhereHead(nn.Module):
     def forward(self, regions: Tensor) -> Tensor:
         """Map `WhatWherePooler`'s vectors to (R, width) embeddings."""
         vectors, count = regions.flatten(1), self.what.in_features
-        what, where = self.what(vectors[:, :count].detach()), self.where(F.gelu(vectors[:, count:]))
+        what, where = self.what(vectors[:, :count]), self.where(F.gelu(vectors[:, count:]))
         return F.relu(self.mix(F.relu(torch.cat([what, where], 1))))
 
 

@@ -51,7 +51,8 @@ class WhatWherePooler(nn.Module):
             axes = (boxes[..., 1], boxes[..., 3], height), (boxes[..., 0], boxes[..., 2], width)
             return [_weights(*axis, scale, bins, samples).to(cells.dtype) for axis in axes]
 
-        tokens = cells[..., self.grid_channels :].detach().flatten(1, 2)
+        tokens = cells[..., self.grid_channels :].flatten(1, 2)
+        tokens = tokens.detach() if self.training else tokens  # The trunk learns nothing.
         y, x = weights(1.0, 1, _MEAN_SAMPLES)
         mean = (y.transpose(2, 3) * x).flatten(2) @ tokens
         y, x = weights(_CONTEXT, self.side, _SAMPLES)
