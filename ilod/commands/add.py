@@ -26,7 +26,7 @@ from ..utils.console import say
 from .comparison import ComparisonSet, compare_models, comparison_sets, read_check
 from .first_look import FirstLook
 from .gates import require_levels
-from .recipes import for_adding
+from .recipes import for_adding, for_few_images
 from .replay import with_replay
 from .train import AP_RULE, as_settings, conclude, describe, require_own_folder
 from .training_data import TrainingData, prepare_training_data
@@ -133,6 +133,7 @@ def add(
     values = prepared.needed_settings(cfg, data, settings, may_grow=False)
     cfg, deployed = changed(cfg, values), changed(files.cfg, values)
     override(deployed, settings)
+    cfg = for_few_images(cfg, sum(bool(x["annotations"]) for x in prepared.train), settings)
     training = prepared.training(f"Training ({cfg.ILOD.METHOD})", cfg, out, deployed=deployed)
     # What the old model detects at its own input size is what the new one must keep.
     old = Detector(changed(cfg, {"INPUT": files.cfg.INPUT}), files.class_names)

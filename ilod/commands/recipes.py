@@ -14,10 +14,11 @@ from ..errors import InputError
 from ..methods import Completion, get_method
 from ..utils.devices import chosen_device
 
-__all__ = ["PRESETS", "for_adding", "for_training"]
+__all__ = ["PRESETS", "for_adding", "for_few_images", "for_training"]
 
 PRESETS = {name: f"recipes/{name}.yaml" for name in ("frozen", "small", "base")}
 _SMALL_SIDE = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
+_FEW, _VERY_FEW = 128, 24  # Up to so many images, the backbone is frozen, and objects are pasted.
 # A CPU gains more from fitting the new rows to many images than from training a large backbone on a
 # few. Once it is frozen, the backbone runs only once for the teacher and the student.
 _SPARING_A_CPU = {
@@ -70,10 +71,24 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     }
     cfg = _fit_to_machine(changed(model, values), cpu_iterations=200)
     is_slow = cfg.MODEL.DEVICE == "cpu" and not _is_small(cfg) and not _is_frozen(cfg)
-    method = _with_settings(cfg.clone(), settings).ILOD.METHOD
-    if is_slow and issubclass(get_method(method), Completion):
+    if is_slow and _completes(_with_settings(cfg.clone(), settings)):
         cfg = changed(cfg, _SPARING_A_CPU)
     return _with_settings(cfg, settings)
+
+
+def for_few_images(cfg: CfgNode, count: int, settings: Sequence[Any]) -> CfgNode:
+    """Fit the config of `ilod add` to a ResNet that is to learn from `count` labelled images.
+
+    A backbone that trains on a few learns to see all objects as new ones, and takes half the time.
+    """
+    if not _completes(cfg) or _is_frozen(cfg) or not 0 < count <= _FEW:
+        return cfg
+    values = {"MODEL.BACKBONE.FREEZE_AT": 5, "ILOD.COMPLETION.PASTE": 0.5 * (count <= _VERY_FEW)}
+    return _with_settings(changed(cfg, values), settings)
+
+
+def _completes(cfg: CfgNode) -> bool:
+    return issubclass(get_method(cfg.ILOD.METHOD), Completion)
 
 
 def _is_frozen(cfg: CfgNode) -> bool:

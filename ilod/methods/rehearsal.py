@@ -1,8 +1,8 @@
 """Rehearsing the old classes: on noisy prototypes, the student must answer as the teacher does.
 
-Plain noise is easy to tell from a real object. So most prototypes instead get the difference
-between a labelled object and the mean of its class, as in FeTrIL (Petit et al., 2023). Patches of
-a frozen trunk do not, as such a difference would show its RPN the new object itself.
+Plain noise is easy to tell from a real object. So most draws are labelled objects, moved by the
+difference between a prototype and the mean of their class, as in FeTrIL (Petit et al., 2023).
+Patches of a frozen trunk only get noise, as they would otherwise show its RPN the new object itself.
 Shapes: M prototypes, K old and new classes, D embedding channels, C channels, P the side of a
 prototype.
 """
@@ -32,6 +32,7 @@ _ENOUGH_FOUND = 24  # A class with fewer found objects gets synthesised prototyp
 _TICKETS = 4096
 _PLAIN_SHARE = 0.25  # Of the draws, those that get noise alone.
 _REMAINING_NOISE = 0.3  # In the others.
+_NEAREST = 0.35  # An object goes between this share and all of the way to a prototype.
 _MOST_OBJECTS = 256  # Of the survey's labelled objects, so many stand for them all.
 _AT_ONCE = 64
 _RPN_WEIGHT = 0.2  # Beside the terms on the box head.
@@ -105,53 +106,53 @@ class Rehearsal(nn.Module):
     def embeddings(self, survey: Survey, teacher: Network, count: int) -> Tensor:
         """Return the teacher's (count, D) embeddings of noisy prototypes, or none without any."""
         parts = [survey.examples.embedding[:0]]
-        if self.means is None or self.centres is None or not count:
+        if self.means is None or not count or not survey.labelled:
             return parts[0]
-        centres = self.centres.cpu()
-        residuals = [one - centres[i] for i, own in survey.labelled.items() for one in own]
-        some = _some(residuals or [0 * centres[0]], self.means.device)
-        for drawn in torch.randint(len(some), (count,), device=some.device).split(_AT_ONCE):
-            are_patches = has_patches(teacher)
-            noisy = self._draw(len(drawn), None if are_patches else some[drawn], are_patches)
+        device = self.means.device
+        objects = [(index, one) for index, own in survey.labelled.items() for one in own]
+        for drawn in torch.randint(len(objects), (count,), device=device).split(_AT_ONCE):
+            classes, regions = zip(*(objects[i] for i in drawn.tolist()), strict=True)
+            real = torch.stack(regions).to(device), torch.tensor(classes, device=device)
+            noisy = self._patches(len(drawn)) if has_patches(teacher) else self._regions(*real)
             parts.append(classify_prototypes(teacher, noisy).embedding)
         return torch.cat(parts)
 
     def forward(self, iteration: Iteration, each: int) -> Tensor:
         """Return how far the student is from the teacher, on `each` prototypes for an image."""
-        student, teacher, stage = (
-            iteration.student.network,
-            iteration.teacher.network,
-            iteration.stage,
+        batch, count = iteration.student.batch, each * len(iteration.student.batch.sizes)
+        models = iteration.teacher.network, iteration.student.network
+        if has_patches(models[1]):
+            return _rehearse_mosaic(Mosaic(self._patches(count)), *models, iteration.stage)
+        if self.centres is None:
+            return _rehearse_regions(torch.add(*self._draw(count)), *models, iteration.stage)
+        # The gradient reaches the backbone, which must not make all objects look new.
+        boxes, classes = around_objects(batch, each)
+        regions = pool_for_prototypes(models[1], batch, boxes, iteration.student.features)
+        return _rehearse_regions(
+            self._regions(regions, classes.flatten()), *models, iteration.stage
         )
-        batch, residuals = iteration.student.batch, None
-        if self.centres is not None and not has_patches(student):
-            # The gradient reaches the backbone, which must not make all objects look new.
-            boxes, classes = around_objects(batch, each)
-            regions = pool_for_prototypes(student, batch, boxes, iteration.student.features)
-            residuals = regions - self.centres[classes.flatten().clamp(min=0)]
-            residuals = torch.where(classes.view(-1, 1, 1, 1) >= 0, residuals, 0)
-        noisy = self._draw(each * len(batch.sizes), residuals, has_patches(student))
-        if has_patches(student):
-            return _rehearse_mosaic(Mosaic(noisy), teacher, student, stage)
-        return _rehearse_regions(noisy, teacher, student, stage)
 
-    def _draw(self, count: int, residuals: Tensor | None, are_patches: bool) -> Tensor:
-        """Draw prototypes, and vary them by noise and by any (count, C, P, P) `residuals`."""
+    def _draw(self, count: int, shared: bool = False) -> tuple[Tensor, Tensor]:
+        """Draw (count, C, P, P) prototypes and noise, of which cells may have half `shared`."""
         assert self.means is not None
         drawn = self.tickets[torch.randint(len(self.tickets), (count,), device=self.means.device)]
         means, spreads = self.means[drawn].float(), self.spreads[drawn, :, None, None]
         noise = torch.randn_like(means)
-        if (
-            are_patches
-        ):  # Half of the noise is shared by a patch's cells, or its mean would never vary.
+        if shared:
             noise = (noise + torch.randn_like(spreads)) / math.sqrt(2)
-        noise *= spreads
-        if residuals is None:
-            return means + noise
-        has_none = ~residuals.flatten(1).any(1)
-        is_plain = (torch.rand(count, device=means.device) < _PLAIN_SHARE) | has_none
-        varied = _REMAINING_NOISE * noise + residuals
-        return means + torch.where(is_plain.view(-1, 1, 1, 1), noise, varied)
+        return means, spreads * noise
+
+    def _patches(self, count: int) -> Tensor:
+        return torch.add(*self._draw(count, shared=True))  # Or a patch's mean would never vary.
+
+    def _regions(self, objects: Tensor, classes: Tensor) -> Tensor:
+        """Move (M, C, P, P) labelled objects, of (M,) classes or PADDING, towards prototypes."""
+        assert self.centres is not None
+        means, noise = self._draw(len(classes))
+        way, chance = torch.rand(2, len(classes), 1, 1, 1, device=means.device)
+        shift = (_NEAREST + (1 - _NEAREST) * way) * (means - self.centres[classes.clamp(min=0)])
+        is_plain = (chance < _PLAIN_SHARE) | (classes < 0).view(-1, 1, 1, 1)
+        return torch.where(is_plain, means + noise, objects + shift + _REMAINING_NOISE * noise)
 
 
 def _some(regions: list[Tensor], device: torch.device) -> Tensor:
