@@ -7,6 +7,7 @@ CONDA ?= $(or $(firstword $(foreach tool,micromamba mamba conda,$(shell command 
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c -m1 GPU),1)
 # Triton compiles each kernel's launcher, for which it needs a C compiler and cuda.h.
 BUILD := "pytorch=*=cuda*" "detectron2=*=cuda*" gcc cuda-cudart-dev
+WORKERS := 0  # The tests of a GPU's memory need it to themselves.
 else ifeq ($(shell uname -sm),Linux x86_64)
 BUILD := "pytorch=*=cpu_mkl*"
 # The tests interpret and compile the kernels with the Triton that PyTorch 2.10 ships.
@@ -22,7 +23,7 @@ demo: env
 	$(PYTHON) -m ilod demo
 
 test: env
-	$(PYTHON) -m pytest -q
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --dist loadfile -n $(or $(WORKERS),2)
 
 lint: env
 	$(PYTHON) -m ruff check .

@@ -43,6 +43,7 @@ setup(
             "import-linter>=2.3,<3",
             "mypy>=2.5,<2.6",
             "pytest>=9,<10",
+            "pytest-xdist>=3.5,<4",
             "ruff>=0.17,<0.18",
             "triton>=3.6,<4; sys_platform == 'linux'",
             "types-PyYAML",

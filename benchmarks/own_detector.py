@@ -148,7 +148,10 @@ class Cases:
                 )
 
     def corrections(self) -> Iterator[Row]:
-        """Case 2: a model that was taught cats as dogs is given the right labels of both."""
+        """Case 2: a model that was taught cats as dogs is given the right labels of both.
+
+        In the last row, images of sheep with no label are said to be free of cows.
+        """
         animals = "cat", *LOOK_ALIKES
         wrong = self.train.some_of_each(animals, 140).labelling(*animals).renaming({"cat": "dog"})
         pets = self.train.some_of_each(["cat", "dog"], 100)
@@ -167,6 +170,20 @@ class Cases:
                     f"{after.taken_for('cat', cats)} cat; "
                     f"cat AP {after.ap('cat'):.1f}, dog AP {after.ap('dog'):.1f}",
                 )
+
+        if self.wants("false_alarms"):
+            data = self.train.showing("sheep").without(*OLD).labelling()
+            fixed = self.add("2_false_alarms", self.voc_base, data, complete=["cow"])
+            test = self.test.some_of_each(["cow", "sheep"], 100)
+            before, after = (self.score(model, test) for model in (self.voc_base, fixed))
+            sheep = GroundTruth.of(test.numbered(["sheep"]))
+            yield (
+                "false_alarms",
+                (
+                    f"sheep called cow {before.taken_for('cow', sheep)} -> "
+                    f"{after.taken_for('cow', sheep)}; cow AP {before.ap('cow'):.1f} -> {after.ap('cow'):.1f}"
+                ),
+            )
 
     def sub_kind(self) -> Iterator[Row]:
         """Case 3: white cells are split off a class of all blood cells, by their labels alone."""
@@ -192,13 +209,14 @@ class Cases:
             ("WBC", blood, blood[10:], blood_test),
         ]:
             ten = train.showing(name)[:10].labelling(name)
-            for kind, data in ("alone", ten), ("among", ten + others[:202].labelling()):
-                if self.wants(f"{name}_{kind}"):
-                    base = self.voc_base
-                    if name == "WBC":
-                        base = self.base("two_cells", blood.labelling("Platelets", "RBC"))
-                    after = self.score(self.add(f"4_{name}_{kind}", base, data), test)
-                    yield f"{name}_{kind}", f"AP {after.ap(name):.1f}"
+            among = ten + others[:202].labelling()
+            rows = {"alone": (ten, []), "among": (among, []), "partial": (among, [name])}
+            for kind, (data, partial) in rows.items():
+                if self.wants(row := f"{name}_{kind}") and row != "sheep_partial":
+                    old = blood.labelling("Platelets", "RBC")
+                    base = self.base("two_cells", old) if name == "WBC" else self.voc_base
+                    after = self.score(self.add(f"4_{row}", base, data, partial=partial), test)
+                    yield row, f"AP {after.ap(name):.1f}"
 
     def five_classes(self) -> Iterator[Row]:
         """Case 5: VOC 15+5, scored on the split's first 1,200 images."""

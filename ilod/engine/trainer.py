@@ -4,6 +4,7 @@ import copy
 import logging
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -96,6 +97,7 @@ class IncrementalTrainer(DefaultTrainer):
         self.checkpointer = Checkpointer(model, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
         self.max_iter = cfg.SOLVER.MAX_ITER
         self._seed = cfg.SEED if cfg.SEED >= 0 else int(comm.shared_random_seed())
+        self._read_ahead: deque[list[dict]] = deque()
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
@@ -144,17 +146,26 @@ class IncrementalTrainer(DefaultTrainer):
         random.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
 
     def _next_batch(self) -> list[dict]:
+        if self._read_ahead:
+            return self._read_ahead.popleft()
         return _identified(next(self._trainer._data_loader_iter))
 
     def first_batches(self, count: int) -> Iterator[list[dict]]:
-        """Yield the training's first batches, the same ones after a resume. None is used up."""
+        """Yield the training's first batches, none of which is lost to it.
+
+        From ilod's own loader they are the same after a resume. Any other loader is read ahead,
+        since a second iterator over Detectron2's would upset the first.
+        """
         self._seed_for(-1)
-        loader = self.data_loader
-        if isinstance(loader, TrainLoader):
-            loader = copy.copy(loader)
-            loader.start = 0
-        for _, inputs in zip(track(range(count), "Surveying", brief=True), loader, strict=False):
-            yield _identified(inputs)
+        if is_own := isinstance(self.data_loader, TrainLoader):
+            batches: Any = copy.copy(self.data_loader)
+            batches.start = 0
+        else:
+            batches = map(_identified, self._trainer._data_loader_iter)
+        for _, inputs in zip(track(range(count), "Surveying", brief=True), batches, strict=False):
+            if not is_own:
+                self._read_ahead.append(inputs)
+            yield inputs
 
     def after_step(self) -> None:
         """Run the hooks and, after the last iteration, complete the model folder."""

@@ -46,6 +46,8 @@ class _CodeReader:
             yield from self.read(value.fget)
         elif isinstance(value, staticmethod | classmethod):
             yield from self.read(value.__func__)
+        elif isinstance(value, FunctionType) and id(value) in self.visited:
+            yield value.__qualname__
         elif isinstance(value, tuple) or (id(value) not in self.visited):
             self.visited.add(id(value))
             if isinstance(value, list | tuple):

@@ -2,7 +2,7 @@
 
 Plain noise is easy to tell from a real object. So most draws are labelled objects, moved by the
 difference between a prototype and the mean of their class, as in FeTrIL (Petit et al., 2023).
-Patches of a frozen trunk only get noise, as they would otherwise show its RPN the new object itself.
+Patches of a frozen trunk only get noise, or else they would show its RPN the new object itself.
 Shapes: M prototypes, K old and new classes, D embedding channels, C channels, P the side of a
 prototype.
 """

@@ -57,7 +57,9 @@ def test_a_step_trains_without_waiting_and_stock_detectron2_loads_the_result(
         found, expected = (x.eval()(items)[0]["instances"] for x in (model, stock))
     assert found.get_fields().keys() == expected.get_fields().keys()
     torch.testing.assert_close(found.scores, expected.scores, atol=1e-4, rtol=0)
-    best = torch.cdist(found.pred_boxes.tensor[:1], expected.pred_boxes.tensor)[0].argmin()
+    distances = torch.cdist(found.pred_boxes.tensor[:1], expected.pred_boxes.tensor)[0]
+    # Class-agnostic boxes are the same for every class.
+    best = distances.masked_fill(expected.pred_classes != found.pred_classes[0], torch.inf).argmin()
     for field in {"pred_masks", "pred_keypoints"} & found.get_fields().keys():
         assert relative_error(found.get(field)[0], expected.get(field)[best]) < 0.05
 
