@@ -181,7 +181,8 @@ class Cases:
                 "false_alarms",
                 (
                     f"sheep called cow {before.taken_for('cow', sheep)} -> "
-                    f"{after.taken_for('cow', sheep)}; cow AP {before.ap('cow'):.1f} -> {after.ap('cow'):.1f}"
+                    f"{after.taken_for('cow', sheep)}; "
+                    f"cow AP {before.ap('cow'):.1f} -> {after.ap('cow'):.1f}"
                 ),
             )
 
