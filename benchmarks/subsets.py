@@ -70,7 +70,8 @@ class Subset:
         """Write a COCO dataset of links to the images. Difficult objects become crowds."""
         folder.mkdir(parents=True, exist_ok=True)
         names = sorted({box["name"] for x in self.records for box in x["annotations"]})
-        images, boxes = [], []
+        images = []
+        boxes: list[dict] = []
         for index, record in enumerate(self.numbered(names), 1):
             file = Path(record["file_name"]).resolve()
             if not (link := folder / file.name).exists():

@@ -94,9 +94,12 @@ class Rehearsal(nn.Module):
             return
         classes, self.means, self.spreads = (y.to(device) for y in every)
 
-        # Half of the draws go to the classes that the teacher takes the labelled objects for.
-        confusion = classify_prototypes(teacher, objects).logits[:, :-1].softmax(1).mean(0)
-        weights = ((1 / old + confusion) / classes.bincount(minlength=old))[classes]
+        # Half of the draws go to the classes that the teacher takes the labelled objects for. A
+        # mosaic has too few patches to spare, and real ones tell look-alikes apart without that.
+        shares = torch.full((old,), 1 / old, device=device)
+        if made or not has_patches(teacher):
+            shares += classify_prototypes(teacher, objects).logits[:, :-1].softmax(1).mean(0)
+        weights = (shares / classes.bincount(minlength=old))[classes]
         self.tickets = torch.repeat_interleave((_TICKETS * weights / weights.sum()).ceil().long())
         self.centres = self.means.new_zeros(survey.examples.complete.shape[1], *objects.shape[1:])
         for index, own in survey.labelled.items():
