@@ -137,10 +137,8 @@ class IncrementalTrainer(DefaultTrainer):
 
     def _seed_for(self, iteration: int) -> None:
         """Let samples depend on the iteration alone, so that a resume needs no random state."""
-        device, key = (
-            self.model.device,
-            [self._seed, comm.get_rank(), abs(iteration), 1 + (iteration < 0)],
-        )
+        device = self.model.device
+        key = [self._seed, comm.get_rank(), abs(iteration), 1 + (iteration < 0)]
         on_gpu = device.type == "cuda"
         random = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         random.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
@@ -185,9 +183,10 @@ class IncrementalTrainer(DefaultTrainer):
             write_tensors(self._folder.method_memory, memory)
         if count := min(self.cfg.ILOD.PROTOTYPE_BATCHES, self.max_iter):
             batches = islice(iter(self._next_batch, None), count)
-            earlier, relabelled = Prototypes.of(self.cfg.MODEL.WEIGHTS), set()
             if isinstance(method := self.model.method, Completion):
                 earlier, relabelled = method.rehearsal.kept, method.rehearsal.relabelled
+            else:
+                earlier, relabelled = Prototypes.of(self.cfg.MODEL.WEIGHTS), set()
             if prototypes := collect_prototypes(self.model, batches, earlier, relabelled):
                 prototypes.save(self._folder.prototypes)
 
