@@ -27,7 +27,7 @@ from ilod.commands.scoring import ScoredSet, score
 from ilod.config.keys import changed
 from ilod.config.loading import SHIPPED
 from ilod.data.catalog import VOC_CLASSES, Source
-from ilod.evaluation.detections import GroundTruth, best_overlap
+from ilod.evaluation.detections import GroundTruth, best_overlap, overlaps
 from ilod.evaluation.retention import CONFIDENT
 from ilod.experiment.plan import plan
 from ilod.utils.console import setup_logging
@@ -56,6 +56,16 @@ class Scored:
         """Count the objects that have a confident detection of a class."""
         own = self.confident[self.confident.classes == self.names.index(name)]
         return int((best_overlap(objects, own)[0] > 0.5).sum())
+
+    def best_called(self, name: str, objects: GroundTruth) -> int:
+        """Count the objects whose best confident detection is of a class."""
+        count = 0
+        for _, columns, overlap in overlaps(objects, self.confident):
+            found = self.confident[columns]
+            scores = (overlap > 0.5) * found.scores
+            is_own = found.classes[scores.argmax(1)] == self.names.index(name)
+            count += int((is_own & scores.any(1)).sum())
+        return count
 
     def of(self, *names: str) -> GroundTruth:
         """Return the ordinary objects of some classes."""
@@ -142,7 +152,8 @@ class Cases:
                 yield (
                     name,
                     f"old AP {before:.1f} -> {after.ap(*LOOK_ALIKES):.1f}, "
-                    f"{after.taken_for('sheep', old)} of {len(old)} old objects called sheep; "
+                    f"{after.taken_for('sheep', old)} of {len(old)} old objects called sheep "
+                    f"({after.best_called('sheep', old)} as their best detection); "
                     f"sheep AP {after.ap('sheep'):.1f}, "
                     f"{after.taken_for('sheep', sheep)} of {len(sheep)} found",
                 )
@@ -166,7 +177,8 @@ class Cases:
                 cats = after.of("cat")
                 yield (
                     name,
-                    f"of {len(cats)} cats, {after.taken_for('dog', cats)} called dog and "
+                    f"of {len(cats)} cats, {after.taken_for('dog', cats)} called dog "
+                    f"({after.best_called('dog', cats)} as their best detection) and "
                     f"{after.taken_for('cat', cats)} cat; "
                     f"cat AP {after.ap('cat'):.1f}, dog AP {after.ap('dog'):.1f}",
                 )

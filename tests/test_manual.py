@@ -100,5 +100,9 @@ def test_the_config_reference_has_every_key_and_its_default(monkeypatch):
     "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda x: x.name
 )
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]

@@ -30,9 +30,9 @@ from ..modeling.method import register_method
 from ..modeling.network import ModelOutputs
 from .copy_paste import paste_objects
 from .faster_ilod import FasterILOD
-from .new_rows import solve_new_rows
 from .prototypes import Prototypes
 from .rehearsal import Rehearsal
+from .solving import solve_objectness, solve_predictor
 from .survey import Survey
 
 __all__ = ["Completion"]
@@ -121,7 +121,7 @@ class Completion(FasterILOD):
         return losses
 
     def before_train(self, trainer: Any) -> None:
-        """Survey the step's images, choose what to rehearse, and fit the new classes' rows."""
+        """Survey the step's images, choose what to rehearse, and fit the output layers."""
         model, own, loader = trainer.model, self.completion, trainer.data_loader
         # A user's own loader does its own augmentation.
         self._pasting_seed = loader.seed if isinstance(loader, TrainLoader) else None
@@ -131,8 +131,7 @@ class Completion(FasterILOD):
         with torch.autocast(model.device.type, enabled=False):
             survey = Survey(model, trainer.first_batches(batches))
             self.rehearsal.adapt(survey, model.runtime().teacher)
-            has_grown = model.roi_heads.num_classes > model.num_old_classes
-            if own.SOLVE and has_grown and trainer.start_iter == 0:
+            if own.SOLVE and survey.labelled and trainer.start_iter == 0:
                 self._solve(model.runtime(), survey)
 
     def _solve(self, runtime: Any, survey: Survey) -> None:
@@ -140,7 +139,10 @@ class Completion(FasterILOD):
         count = count if self.settings.REHEARSAL_WEIGHT else 0
         rehearsed = self.rehearsal.embeddings(survey, runtime.teacher, count)
         student, teacher = (x.box_heads[0].predictor for x in (runtime.student, runtime.teacher))
-        solve_new_rows(student, teacher, survey.examples, rehearsed, self.completion.LABELLED_IOU)
+        iou = self.completion.LABELLED_IOU
+        solve_predictor(student, teacher, survey.examples, rehearsed, iou, survey.relabelled)
+        if survey.cells is not None:
+            solve_objectness(runtime.student.rpn.rpn_head.objectness_logits, survey.cells)
 
     def prepare_batch(self, inputs: list[dict]) -> list[dict]:
         """Paste labelled objects into other images of the batch."""

@@ -1,7 +1,7 @@
 """The teacher's look at a step's images, before anything is trained.
 
-Shapes: N images, R regions of an image, M regions in all, K old and new classes, D embedding
-channels, C channels and P the side of a prototype.
+Shapes: N images, R regions of an image, M regions or cells in all, A anchors of a cell, K old and
+new classes, D embedding channels, C channels and P the side of a prototype.
 """
 
 from collections import defaultdict
@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from detectron2.modeling.proposal_generator import RPN
 from torch import Tensor
 
 from ..modeling.batch import PADDING, Batch, Targets
@@ -17,14 +18,29 @@ from ..modeling.network import ModelOutputs, Regions
 from ..modeling.sampling import around_objects, draw, match
 from .prototypes import MOST_OBJECTS, image_key, pool_for_prototypes
 
-__all__ = ["Examples", "Survey"]
+__all__ = ["Cells", "Examples", "Survey"]
 
-# An image's regions are its best proposals, others drawn at random, and boxes on its objects.
-_BEST, _RANDOM, _ON_OBJECTS = 16, 20, 12
+# An image's regions are its best proposals, others drawn at random, and boxes on and near its
+# objects. The last are the near misses that the old RPN does not make on a new class.
+_BEST, _RANDOM, _ON_OBJECTS, _NEAR_OBJECTS = 14, 14, 8, 12
+_NEAR = 0.25  # The standard deviation of their edges, in units of the object's side.
 _POOLED = 2  # Of an image's labelled objects, and of its found ones, so many are kept whole.
 _VIEWS = 8  # The survey ends once it has seen each image so often.
 _FOUND_SCORE = 0.8  # From this probability, the teacher is believed to have found an old object,
 _FOUND_OVERLAP = 0.3  # unless this share of it or of a labelled box is common to both.
+
+# An image's cells are those on its objects, those of the RPN's best anchors, and any others.
+_CELLS_ON_OBJECTS, _BEST_CELLS, _RANDOM_CELLS = 24, 24, 48
+_IMAGES_WITH_CELLS = 320
+_ANCHOR_IOU = 0.6  # From here an anchor is a positive. Stock's 0.7 leaves small objects too few.
+
+
+class Cells(NamedTuple):
+    """M cells of the RPN's feature maps, with all that is needed to fit its objectness to them."""
+
+    hidden: Tensor  # (M, D), the teacher's
+    positive: Tensor  # (M, A): whether an anchor is on a labelled object
+    negative: Tensor  # (M, A): whether it is away from them all
 
 
 class Examples(NamedTuple):
@@ -50,6 +66,7 @@ class Survey:
         others: those of proposals drawn at random.
         relabelled: the old classes that the step's own images have boxes of, and are complete for.
         examples: a few dozen regions of each image.
+        cells: about a hundred cells of each of the first images, or None without a stock RPN.
     """
 
     @torch.no_grad()
@@ -59,19 +76,26 @@ class Survey:
         self.others: list[Tensor] = []
         self.relabelled: set[int] = set()
         self._seen: set = set()
-        teacher, parts, views = model.runtime().teacher, [], 0
+        teacher, parts, cells, views = model.runtime().teacher, [], [], 0
+        has_stock_rpn = type(teacher.rpn) is RPN and teacher.rpn_head.hidden is not None
         for inputs in batches:
             batch = model.collate(inputs, training=True)
             features = teacher.backbone.run_rest(teacher.trunk_features(batch))
-            parts.append(self._look(inputs, ModelOutputs(teacher, batch, features)))
+            outputs = ModelOutputs(teacher, batch, features)
+            parts.append(self._look(inputs, outputs))
+            if has_stock_rpn and views < _IMAGES_WITH_CELLS:
+                cells.append(_cells(outputs))
             if (views := views + len(inputs)) >= _VIEWS * len(self._seen):
                 break
         self.examples = Examples(*map(torch.cat, zip(*parts, strict=True)))
+        self.cells = Cells(*map(torch.cat, zip(*cells, strict=True))) if cells else None
 
     def _look(self, inputs: list[dict], outputs: ModelOutputs) -> Examples:
         batch, proposals = outputs.batch, outputs.proposals()
         objects, random = around_objects(batch, _ON_OBJECTS), draw(proposals, _RANDOM)
-        parts = [x[:, :_BEST] for x in proposals], random, (objects.boxes, objects.classes >= 0)
+        near = around_objects(batch, _NEAR_OBJECTS, _NEAR)
+        moved = [(x.boxes, x.classes != PADDING) for x in (objects, near)]
+        parts = [x[:, :_BEST] for x in proposals], random, *moved
         regions = Regions(*(torch.cat(column, 1) for column in zip(*parts, strict=True)))
         logits, _, embedding = outputs.classify(regions.boxes)
 
@@ -112,6 +136,22 @@ def _examples(outputs: ModelOutputs, regions: Regions, embedding: Tensor) -> Exa
     complete = batch.complete[:, None].expand(-1, classes.shape[1], -1)
     usable = regions.valid & (matches.positive | matches.negative)
     return Examples(*(x[usable] for x in (embedding, matches.iou, classes, deltas, complete)))
+
+
+def _cells(outputs: ModelOutputs) -> Cells:
+    rpn, head = outputs.network.rpn, outputs.network.rpn_head
+    assert head is not None and head.hidden is not None
+    hidden = torch.cat([head.hidden(outputs.features[x]).flatten(2) for x in rpn.in_features], 2).mT
+    matches = match(torch.cat(outputs.anchors)[None], outputs.batch.targets, rpn.anchor_matcher)
+    valid = torch.cat(outputs.anchor_masks, 1)
+    positive = (matches.positive | (matches.iou >= _ANCHOR_IOU)) & valid
+    by_anchor = positive, matches.negative & valid, torch.cat(outputs.objectness, 1), valid
+    positive, negative, logits, valid = (x.unflatten(1, (hidden.shape[1], -1)) for x in by_anchor)
+    chance = torch.rand(hidden.shape[:2], device=hidden.device) + valid[..., 0]
+    keys = positive.any(2) + chance, logits.amax(2) + 4 * chance, chance
+    counts = (min(x, hidden.shape[1]) for x in (_CELLS_ON_OBJECTS, _BEST_CELLS, _RANDOM_CELLS))
+    drawn = torch.cat([key.topk(n).indices for key, n in zip(keys, counts, strict=True)], 1)
+    return Cells(*(take(x, drawn).flatten(0, 1) for x in (hidden, positive, negative)))
 
 
 def _old_objects(batch: Batch, regions: Regions, logits: Tensor) -> Targets:

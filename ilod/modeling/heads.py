@@ -45,17 +45,21 @@ class Predictions(NamedTuple):
 
 
 class RPNHead:
-    """The fast form of an RPN's head. Any but the standard one is called as a module."""
+    """The fast form of an RPN's head. Any but the standard one is called as a module.
+
+    Attributes:
+        hidden: the standard head's layers before its two linear outputs, or else None.
+    """
 
     def __init__(self, module: Any, mode: Mode) -> None:
-        self.module = module
-        is_standard = type(module) is StandardRPNHead and not mode.hooked
+        self.module, self.hooked = module, mode.hooked
+        is_standard = type(module) is StandardRPNHead
         self.hidden = fast_layer(module.conv, mode) if is_standard else None
         self.whole = Plain(module, mode)
 
     def __call__(self, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Return each level's (N, A) objectness logits and (N, A, 4) deltas, in anchor order."""
-        if self.hidden is None:
+        if self.hidden is None or self.hooked:
             logits, deltas = ([x.float().movedim(1, -1) for x in xs] for xs in self.whole(maps))
         else:
             convs = self.module.objectness_logits, self.module.anchor_deltas

@@ -164,17 +164,18 @@ def draw(regions: Regions, count: int) -> Regions:
 
 
 @torch.no_grad()
-def around_objects(batch: Batch, count: int) -> Targets:
+def around_objects(batch: Batch, count: int, deviation: float = _JITTER) -> Targets:
     """Return `count` boxes near each image's objects, taken in turn, and their classes.
 
-    The class is PADDING if the image has no object.
+    Their edges are moved by a standard `deviation`, in units of a side. The class is PADDING if the
+    image has no object.
     """
     key = torch.rand(batch.classes.shape, device=batch.classes.device)
     index, valid = _top(torch.where(batch.classes >= 0, key, -1), key.shape[1])
     turns = torch.arange(count, device=key.device) % valid.sum(1, keepdim=True).clamp(min=1)
     index = index.gather(1, turns)
-    boxes = clip(jitter(take(batch.boxes, index), _JITTER), batch.sizes)
-    usable = valid[:, :1] & (area(boxes) > 0)
+    boxes = clip(jitter(take(batch.boxes, index), deviation), batch.sizes)
+    usable = valid[:, :1] & (boxes[..., 2:] > boxes[..., :2]).all(-1)
     return Targets(boxes, torch.where(usable, batch.classes.gather(1, index), PADDING))
 
 
