@@ -19,12 +19,15 @@ __all__ = ["PRESETS", "for_adding", "for_few_images", "for_training"]
 PRESETS = {name: f"recipes/{name}.yaml" for name in ("frozen", "small", "base")}
 _SMALL_SIDE = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
 _FEW, _VERY_FEW = 128, 24  # Up to so many images, the backbone is frozen, and objects are pasted.
-# A CPU gains more from fitting the new rows to many images than from training a large backbone on a
-# few. Once it is frozen, the backbone runs only once for the teacher and the student.
+# A CPU gains more from solving the output layers on many images than from training a large backbone
+# on a few. Once it is frozen, the backbone runs only once for the teacher and the student. Fast
+# heads would lose, in batches this small, what was solved.
 _SPARING_A_CPU = {
     "MODEL.BACKBONE.FREEZE_AT": 5,
     "ILOD.DISTILL.ROI_CANDIDATES": 64,
-    "ILOD.COMPLETION.SURVEYED": 768,
+    "SOLVER.MAX_ITER": 150,
+    "ILOD.COMPLETION.SURVEYED": 1200,
+    "ILOD.COMPLETION.HEAD_RATE": 0.5,
     "ILOD.COMPLETION.REHEARSED": 8,
 }
 
@@ -80,10 +83,15 @@ def for_few_images(cfg: CfgNode, count: int, settings: Sequence[Any]) -> CfgNode
     """Fit the config of `ilod add` to a ResNet that is to learn from `count` labelled images.
 
     A backbone that trains on a few learns to see all objects as new ones, and takes half the time.
+    A few images also show little of what the new classes are not, so rehearsal stays closer.
     """
     if not _completes(cfg) or _is_frozen(cfg) or not 0 < count <= _FEW:
         return cfg
-    values = {"MODEL.BACKBONE.FREEZE_AT": 5, "ILOD.COMPLETION.PASTE": 0.5 * (count <= _VERY_FEW)}
+    values = {
+        "MODEL.BACKBONE.FREEZE_AT": 5,
+        "ILOD.COMPLETION.LEAST_SHIFT": 0.35,
+        "ILOD.COMPLETION.PASTE": 0.5 * (count <= _VERY_FEW),
+    }
     return _with_settings(changed(cfg, values), settings)
 
 

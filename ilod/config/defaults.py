@@ -59,8 +59,11 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     completion.NEW_CLASS_PRIOR = 0.01  # How likely a new class starts out, beside background.
     completion.DISTILL_FEATURES = True  # Whether Faster ILOD's feature term stays.
     completion.REHEARSED = 16  # The prototypes that are drawn for each image of a batch.
+    # A labelled object is moved at least this share of the way to a prototype. Less guards the old
+    # classes more closely, and costs the new ones recall.
+    completion.LEAST_SHIFT = 0.7
     completion.SURVEYED = 256  # The most images that the teacher looks at first; 0 skips that.
-    completion.SOLVE = True  # Whether the new classes' rows are fitted to those images directly.
+    completion.SOLVE = True  # Whether the output layers are fitted to those images directly.
     completion.HEAD_RATE = 1.0  # A factor on the learning rate of the RPN and the RoI heads.
     completion.PASTE = 0.0  # The share of the images that get a copy of another's object.
 

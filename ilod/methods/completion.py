@@ -63,7 +63,9 @@ class Completion(FasterILOD):
     def from_config(cls, cfg: CfgNode) -> Self:
         """Build the method, with the prototypes that the teacher's folder holds."""
         method = super().from_config(cfg)
-        method.rehearsal = Rehearsal(Prototypes.of(cfg.MODEL.WEIGHTS))
+        method.rehearsal = Rehearsal(
+            Prototypes.of(cfg.MODEL.WEIGHTS), method.completion.LEAST_SHIFT
+        )
         return method
 
     @torch.no_grad()

@@ -32,10 +32,9 @@ _ENOUGH_FOUND = 24  # A class with fewer found objects gets synthesised prototyp
 _TICKETS = 4096
 _PLAIN_SHARE = 0.25  # Of the draws, those that get noise alone.
 _REMAINING_NOISE = 0.3  # In the others.
-_NEAREST = 0.35  # An object goes between this share and all of the way to a prototype.
 _MOST_OBJECTS = 256  # Of the survey's labelled objects, so many stand for them all.
 _AT_ONCE = 64
-_RPN_WEIGHT = 0.2  # Beside the terms on the box head.
+_RPN_WEIGHT = 0.6  # Beside the terms on the box head.
 _MOSAIC_FEATURE_WEIGHT = 2.0  # Beside the terms on the RPN and on the box head.
 _MOSAIC_REGIONS = 4  # Of each patch.
 
@@ -45,6 +44,7 @@ class Rehearsal(nn.Module):
 
     Args:
         prototypes: those of the teacher's folder, if it has any.
+        least_shift: an object goes between this share and all of the way to a prototype.
 
     Attributes:
         kept: the prototypes of real objects that hold for the student too.
@@ -57,8 +57,9 @@ class Rehearsal(nn.Module):
     tickets: Tensor  # Each prototype's index, as often as it is to be drawn.
     centres: Tensor | None  # (K, C, P, P): the mean of each labelled class, once it is surveyed.
 
-    def __init__(self, prototypes: Prototypes | None) -> None:
+    def __init__(self, prototypes: Prototypes | None, least_shift: float = 1.0) -> None:
         super().__init__()
+        self.least_shift = least_shift
         self.stored = self.kept = prototypes
         self.relabelled: set[int] = set()
         for name in "means", "spreads", "tickets", "centres":
@@ -153,7 +154,8 @@ class Rehearsal(nn.Module):
         assert self.centres is not None
         means, noise = self._draw(len(classes))
         way, chance = torch.rand(2, len(classes), 1, 1, 1, device=means.device)
-        shift = (_NEAREST + (1 - _NEAREST) * way) * (means - self.centres[classes.clamp(min=0)])
+        way = self.least_shift + (1 - self.least_shift) * way
+        shift = way * (means - self.centres[classes.clamp(min=0)])
         is_plain = (chance < _PLAIN_SHARE) | (classes < 0).view(-1, 1, 1, 1)
         return torch.where(is_plain, means + noise, objects + shift + _REMAINING_NOISE * noise)
 

@@ -25,7 +25,8 @@ __all__ = ["Cells", "Examples", "Survey"]
 _BEST, _RANDOM, _ON_OBJECTS, _NEAR_OBJECTS = 14, 14, 8, 12
 _NEAR = 0.25  # The standard deviation of their edges, in units of the object's side.
 _POOLED = 2  # Of an image's labelled objects, and of its found ones, so many are kept whole.
-_VIEWS = 8  # The survey ends once it has seen each image so often.
+# The survey ends once it has seen each image this often, or twice if that has taken many views.
+_VIEWS, _MANY_VIEWS = 8, 256
 _FOUND_SCORE = 0.8  # From this probability, the teacher is believed to have found an old object,
 _FOUND_OVERLAP = 0.3  # unless this share of it or of a labelled box is common to both.
 
@@ -85,7 +86,8 @@ class Survey:
             parts.append(self._look(inputs, outputs))
             if has_stock_rpn and views < _IMAGES_WITH_CELLS:
                 cells.append(_cells(outputs))
-            if (views := views + len(inputs)) >= _VIEWS * len(self._seen):
+            views += len(inputs)
+            if views >= (_VIEWS if views < _MANY_VIEWS else 2) * len(self._seen):
                 break
         self.examples = Examples(*map(torch.cat, zip(*parts, strict=True)))
         self.cells = Cells(*map(torch.cat, zip(*cells, strict=True))) if cells else None

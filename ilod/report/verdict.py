@@ -120,7 +120,9 @@ class _Facts:
             sentences.append("Unknown, as no earlier class could be measured.")
         if self.falls and not self.worse:
             sentences.append(f"None is {_FALL} points of AP50 below its best.")
-        if retention and retention.retention is not None:
+        if retention and 0 < retention.detections < MIN_DETECTIONS:
+            sentences.append("The previous model detects too little here to measure retention.")
+        elif retention and retention.retention is not None:
             text = f"Retention is {retention.retention:.0f}% of {retention.detections} detections"
             cause = f", mostly as {retention.added} were added" if self._adds_too_many() else ""
             sentences.append(f"{text}{cause}.")
