@@ -20,12 +20,14 @@ PRESETS = {name: f"recipes/{name}.yaml" for name in ("frozen", "small", "base")}
 _SMALL_SIDE = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
 _FEW, _VERY_FEW = 128, 24  # Up to so many images, the backbone is frozen, and objects are pasted.
 # A CPU gains more from solving the output layers on many images than from training a large backbone
-# on a few. Once it is frozen, the backbone runs only once for the teacher and the student. Fast
-# heads would lose, in batches this small, what was solved.
+# on a few. Once it is frozen, the backbone runs only once for the teacher and the student. In
+# batches this small, the RPN and a fast box head would lose what was solved.
 _SPARING_A_CPU = {
     "MODEL.BACKBONE.FREEZE_AT": 5,
     "ILOD.DISTILL.ROI_CANDIDATES": 64,
+    "MODEL.RPN.LOSS_WEIGHT": 0.0,
     "SOLVER.MAX_ITER": 150,
+    "ILOD.DISTILL.RPN_WEIGHT": 0.0,
     "ILOD.COMPLETION.SURVEYED": 1200,
     "ILOD.COMPLETION.HEAD_RATE": 0.5,
     "ILOD.COMPLETION.REHEARSED": 8,

@@ -118,7 +118,7 @@ class Completion(FasterILOD):
         losses["loss_distill_box"] = iteration.region_mean(boxes * ~labelled)
         losses["loss_distill_embedding"] = self.settings.EMBEDDING_WEIGHT * drift
         if self.rehearsal.means is not None and self.settings.REHEARSAL_WEIGHT:
-            loss = self.rehearsal(iteration, self.completion.REHEARSED)
+            loss = self.rehearsal(iteration, self.completion.REHEARSED, self.settings.RPN_WEIGHT)
             losses["loss_rehearsal"] = self.settings.REHEARSAL_WEIGHT * loss
         return losses
 

@@ -121,20 +121,22 @@ class Rehearsal(nn.Module):
             parts.append(classify_prototypes(teacher, noisy).embedding)
         return torch.cat(parts)
 
-    def forward(self, iteration: Iteration, each: int) -> Tensor:
-        """Return how far the student is from the teacher, on `each` prototypes for an image."""
+    def forward(self, iteration: Iteration, each: int, rpn_weight: float = 1.0) -> Tensor:
+        """Return how far the student is from the teacher, on `each` prototypes for an image.
+
+        `rpn_weight` is a factor on the part of an RPN that reads pooled regions.
+        """
         batch, count = iteration.student.batch, each * len(iteration.student.batch.sizes)
         models = iteration.teacher.network, iteration.student.network
         if has_patches(models[1]):
             return _rehearse_mosaic(Mosaic(self._patches(count)), *models, iteration.stage)
         if self.centres is None:
-            return _rehearse_regions(torch.add(*self._draw(count)), *models, iteration.stage)
-        # The gradient reaches the backbone, which must not make all objects look new.
-        boxes, classes = around_objects(batch, each)
-        regions = pool_for_prototypes(models[1], batch, boxes, iteration.student.features)
-        return _rehearse_regions(
-            self._regions(regions, classes.flatten()), *models, iteration.stage
-        )
+            pooled = torch.add(*self._draw(count))
+        else:  # The gradient reaches the backbone, which must not make all objects look new.
+            boxes, classes = around_objects(batch, each)
+            regions = pool_for_prototypes(models[1], batch, boxes, iteration.student.features)
+            pooled = self._regions(regions, classes.flatten())
+        return _rehearse_regions(pooled, *models, iteration.stage, rpn_weight)
 
     def _draw(self, count: int, shared: bool = False) -> tuple[Tensor, Tensor]:
         """Draw (count, C, P, P) prototypes and noise, of which cells may have half `shared`."""
@@ -164,21 +166,24 @@ def _some(regions: list[Tensor], device: torch.device) -> Tensor:
     return torch.stack(regions[:: math.ceil(len(regions) / _MOST_OBJECTS)]).to(device)
 
 
-def _rehearse_regions(pooled: Tensor, teacher: Network, student: Network, stage: int) -> Tensor:
+def _rehearse_regions(
+    pooled: Tensor, teacher: Network, student: Network, stage: int, rpn_weight: float
+) -> Tensor:
     """Compare the two models' box heads and RPNs on (M, C, P, P) pooled regions."""
     old = classify_prototypes(teacher, pooled.detach(), stage)
     new = classify_prototypes(student, pooled, stage)
     loss = teacher_cross_entropy(old.logits, new.logits)
     loss = loss + embedding_distillation(old.embedding, new.embedding)
     loss = (loss + weighted_box_distillation(old.logits, old.deltas, new.deltas)).mean()
-    if teacher.rpn_head is None or student.rpn_head is None or stage > 0:
+    if teacher.rpn_head is None or student.rpn_head is None or stage > 0 or not rpn_weight:
         return loss
     if not set(student.box_heads[0].in_features) <= set(student.rpn.in_features):
         return loss
     # A region is pooled from the maps that the RPN reads, so it can stand in for a small one.
     maps = [pooled.detach().to(student.kernels.dtype, memory_format=torch.channels_last)]
     outputs = *teacher.rpn_head(maps), *student.rpn_head(maps)
-    return loss + _RPN_WEIGHT * confident_rpn_distillation(*(levels[0] for levels in outputs))
+    drift = confident_rpn_distillation(*(levels[0] for levels in outputs))
+    return loss + _RPN_WEIGHT * rpn_weight * drift
 
 
 def _rehearse_mosaic(mosaic: Mosaic, teacher: Network, student: Network, stage: int) -> Tensor:
