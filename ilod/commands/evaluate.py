@@ -75,7 +75,8 @@ def evaluate(
             f"{names}. --rename can match them."
         )
     if unknown:
-        say(f"Not scored, as the model does not know them: {', '.join(unknown)}")
+        hint = ". --rename can match them." * (len(labelled) - len(unknown) < len(names))
+        say(f"Not scored, as the model does not know them: {', '.join(unknown)}{hint}")
 
     unseen = leave_out_seen(dataset, seen_by(cfg.MODEL.WEIGHTS))
     if not unseen.records and (split is None or save_thresholds):

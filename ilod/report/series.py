@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
     spread: float | None
 
     def __str__(self) -> str:
-        return f"{self.mean:.1f}" + ("" if self.spread is None else f" ± {self.spread:.1f}")
+        return f"{self.mean:z.1f}" + ("" if self.spread is None else f" ± {self.spread:.1f}")
 
 
 def estimate(values: Iterable[float | None]) -> Estimate | None:

@@ -104,7 +104,7 @@ def cell(value: Any) -> str:
     """Format a value for a table: a float to one decimal, and None as "n/a"."""
     if value is None:
         return "n/a"
-    return f"{value:.1f}" if isinstance(value, float) else str(value)
+    return f"{value:z.1f}" if isinstance(value, float) else str(value)
 
 
 def threshold_cell(threshold: float | None) -> str:
@@ -219,7 +219,7 @@ def outcome_table(results: Results) -> Table:
             if own.forgetting is not None and step.step > 1:  # Until then, "before" is the best.
                 row["forgetting"] = cell(own.forgetting)
         if name in shares and shares[name].detections:
-            row["retention"] = f"{shares[name].retention:.0f} of {shares[name].detections}"
+            row["retention"] = f"{shares[name].retention:.0f}% of {shares[name].detections}"
         rows += [row] if len(row) > 1 else []
     for step in (x for x in sets if len(x.scored_classes) > 1):
         keys = [key for key in _GROUPS if (support := step.support(key)) and support.objects]
