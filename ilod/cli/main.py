@@ -1,5 +1,6 @@
 """The `ilod` command. Each subcommand calls one function, and prints what it returns."""
 
+import gc
 import io
 import json as json_module
 import signal
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ _PROCESS_OPTIONS = "num_gpus", "num_machines", "machine_rank", "dist_url"
 
 def main(argv: list[str] | None = None) -> None:
     """Run the `ilod` command with the given arguments, or else with those of the process."""
-    argv = sys.argv[1:] if argv is None else argv
+    is_whole_process, argv = argv is None, sys.argv[1:] if argv is None else argv
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # A file's name need not be valid Unicode.
             stream.reconfigure(errors="backslashreplace")
@@ -42,6 +44,8 @@ def main(argv: list[str] | None = None) -> None:
         setup_logging()
         if arguments["command"] not in ("inspect", "report"):  # These two work without PyTorch.
             ilod.require_detectron2()
+            if is_whole_process:
+                _import_libraries()
         command = globals()[f"_{arguments.pop('command')}"]
         processes = {key: arguments.pop(key) for key in _PROCESS_OPTIONS if key in arguments}
         if processes:
@@ -49,6 +53,17 @@ def main(argv: list[str] | None = None) -> None:
         else:
             with _sigterm_as_ctrl_c():
                 command(**arguments)
+
+
+def _import_libraries() -> None:
+    """Load PyTorch and Detectron2, and keep the garbage collector off their many objects.
+
+    Its passes over them, while they load and as the process ends, take a third of a short command.
+    """
+    gc.disable()
+    import_module("ilod.registration")
+    gc.freeze()
+    gc.enable()
 
 
 @contextmanager
