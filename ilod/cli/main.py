@@ -17,6 +17,7 @@ import ilod
 
 from ..errors import Interrupted
 from ..report.terminal import print_results
+from ..utils.bulk import gc_paused
 from ..utils.console import setup_logging
 from . import printing, train_net
 from .arguments import parse
@@ -60,10 +61,9 @@ def _import_libraries() -> None:
 
     Its passes over them, while they load and as the process ends, take a third of a short command.
     """
-    gc.disable()
-    import_module("ilod.registration")
-    gc.freeze()
-    gc.enable()
+    with gc_paused():
+        import_module("ilod.registration")
+        gc.freeze()
 
 
 @contextmanager

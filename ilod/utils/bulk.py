@@ -15,9 +15,9 @@ __all__ = ["gc_paused", "map_in_threads"]
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Pause the garbage collector while many dataset dicts are built.
+    """Pause the garbage collector while many lasting objects, such as dataset dicts, are built.
 
-    They hold no reference cycles, and searching them for some would take a third of the time.
+    Searching them for garbage would take a third of the time.
     """
     was_enabled = gc.isenabled()
     gc.disable()
