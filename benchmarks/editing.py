@@ -36,7 +36,7 @@ def main() -> None:
             ilod.edit(args.model, edited := Path(scratch, str(index)), remove=[name])
             falls = {x: before[x] - ap for x, ap in ap_by_class(edited, data).items()}
             worst = max(falls, key=lambda x: falls[x])
-            print(f"| {name} | {fmean(falls.values()):.1f} | {falls[worst]:.1f} ({worst}) |")
+            print(f"| {name} | {fmean(falls.values()):z.1f} | {falls[worst]:.1f} ({worst}) |")
 
 
 if __name__ == "__main__":
