@@ -32,7 +32,8 @@ _PROCESS_OPTIONS = "num_gpus", "num_machines", "machine_rank", "dist_url"
 
 def main(argv: list[str] | None = None) -> None:
     """Run the `ilod` command with the given arguments, or else with those of the process."""
-    is_whole_process, argv = argv is None, sys.argv[1:] if argv is None else argv
+    is_whole_process = argv is None
+    argv = sys.argv[1:] if argv is None else argv
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # A file's name need not be valid Unicode.
             stream.reconfigure(errors="backslashreplace")

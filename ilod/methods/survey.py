@@ -32,6 +32,7 @@ _FOUND_OVERLAP = 0.3  # unless this share of it or of a labelled box is common t
 
 # An image's cells are those on its objects, those of the RPN's best anchors, and any others.
 _CELLS_ON_OBJECTS, _BEST_CELLS, _RANDOM_CELLS = 24, 24, 48
+_BEST_WITHIN = 4  # The noise on the logits that the best are chosen by, so that they vary.
 _IMAGES_WITH_CELLS = 320
 _ANCHOR_IOU = 0.6  # From here an anchor is a positive. Stock's 0.7 leaves small objects too few.
 
@@ -150,7 +151,7 @@ def _cells(outputs: ModelOutputs) -> Cells:
     by_anchor = positive, matches.negative & valid, torch.cat(outputs.objectness, 1), valid
     positive, negative, logits, valid = (x.unflatten(1, (hidden.shape[1], -1)) for x in by_anchor)
     chance = torch.rand(hidden.shape[:2], device=hidden.device) + valid[..., 0]
-    keys = positive.any(2) + chance, logits.amax(2) + 4 * chance, chance
+    keys = positive.any(2) + chance, logits.amax(2) + _BEST_WITHIN * chance, chance
     counts = (min(x, hidden.shape[1]) for x in (_CELLS_ON_OBJECTS, _BEST_CELLS, _RANDOM_CELLS))
     drawn = torch.cat([key.topk(n).indices for key, n in zip(keys, counts, strict=True)], 1)
     return Cells(*(take(x, drawn).flatten(0, 1) for x in (hidden, positive, negative)))
