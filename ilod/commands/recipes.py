@@ -19,18 +19,20 @@ __all__ = ["PRESETS", "for_adding", "for_few_images", "for_training"]
 PRESETS = {name: f"recipes/{name}.yaml" for name in ("frozen", "small", "base")}
 _SMALL_SIDE = 400  # Up to this short side, a model trains on a CPU as it would on a GPU.
 _FEW, _VERY_FEW = 128, 24  # Up to so many images, the backbone is frozen, and objects are pasted.
-# A CPU gains more from solving the output layers on many images than from training a large backbone
-# on a few. Once it is frozen, the backbone runs only once for the teacher and the student. In
-# batches this small, the RPN and a fast box head would lose what was solved.
+# A CPU gains more from training the box head on cached regions of many images than from training a
+# large backbone on a few. Once that is frozen, it runs only once for the teacher and the student.
 _SPARING_A_CPU = {
     "MODEL.BACKBONE.FREEZE_AT": 5,
-    "ILOD.DISTILL.ROI_CANDIDATES": 64,
-    "MODEL.RPN.LOSS_WEIGHT": 0.0,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 32,
     "SOLVER.MAX_ITER": 150,
-    "ILOD.DISTILL.RPN_WEIGHT": 0.0,
+    "SOLVER.BASE_LR": 0.002,  # For res5. Batches from so many images bear ten times the usual rate.
+    "ILOD.DISTILL.ROI_CANDIDATES": 32,
+    "ILOD.DISTILL.EMBEDDING_WEIGHT": 3.0,
+    "ILOD.DISTILL.REHEARSAL_WEIGHT": 0.4,
     "ILOD.COMPLETION.SURVEYED": 1200,
-    "ILOD.COMPLETION.HEAD_RATE": 0.5,
-    "ILOD.COMPLETION.REHEARSED": 8,
+    "ILOD.COMPLETION.CACHED": 112,
+    "ILOD.COMPLETION.HEAD_RATE": 0.05,
+    "ILOD.COMPLETION.REHEARSED": 12,
 }
 
 
@@ -76,8 +78,8 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     }
     cfg = _fit_to_machine(changed(model, values), cpu_iterations=200)
     is_slow = cfg.MODEL.DEVICE == "cpu" and not _is_small(cfg) and not _is_frozen(cfg)
-    if is_slow and _completes(_with_settings(cfg.clone(), settings)):
-        cfg = changed(cfg, _SPARING_A_CPU)
+    if is_slow and _caches(spared := _with_settings(changed(cfg, _SPARING_A_CPU), settings)):
+        return spared
     return _with_settings(cfg, settings)
 
 
@@ -99,6 +101,13 @@ def for_few_images(cfg: CfgNode, count: int, settings: Sequence[Any]) -> CfgNode
 
 def _completes(cfg: CfgNode) -> bool:
     return issubclass(get_method(cfg.ILOD.METHOD), Completion)
+
+
+def _caches(cfg: CfgNode) -> bool:
+    """Whether cached regions would train the whole box head, and the user wants nothing more."""
+    own, is_cascade = cfg.ILOD.COMPLETION, cfg.MODEL.ROI_HEADS.NAME == "CascadeROIHeads"
+    is_allowed = own.CACHED and own.SURVEYED and cfg.MODEL.BACKBONE.FREEZE_AT >= 5
+    return bool(_completes(cfg) and is_allowed and not is_cascade)
 
 
 def _is_frozen(cfg: CfgNode) -> bool:

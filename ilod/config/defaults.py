@@ -64,6 +64,10 @@ def add_ilod_keys(cfg: CfgNode) -> None:
     completion.LEAST_SHIFT = 0.7
     completion.SURVEYED = 256  # The most images that the teacher looks at first; 0 skips that.
     completion.SOLVE = True  # Whether the output layers are fitted to those images directly.
+    # How many of the survey's regions join those of each image in a batch. If any do, the backbone
+    # and the RPN are frozen once the output layers are solved, and only the RoI heads train.
+    completion.CACHED = 0
+    completion.CACHE_GIGABYTES = 1.25  # The most memory for those regions.
     completion.HEAD_RATE = 1.0  # A factor on the learning rate of the RPN and the RoI heads.
     completion.PASTE = 0.0  # The share of the images that get a copy of another's object.
 

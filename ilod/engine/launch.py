@@ -116,6 +116,7 @@ def average_gradients(weights: Sequence[Tensor]) -> None:
     """
     if (world := comm.get_world_size()) == 1:
         return
+    weights = [weight for weight in weights if weight.requires_grad]  # Or weight decay moves them.
     for weight in weights:
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
     grads: list[Any] = [weight.grad for weight in weights]

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
@@ -25,19 +26,22 @@ from ..losses import (
 )
 from ..modeling.batch import PADDING, Targets
 from ..modeling.boxes import pairwise_iou
-from ..modeling.iteration import Iteration
+from ..modeling.heads import Predictions
+from ..modeling.iteration import Iteration, deltas_of, regression_error, weighted
 from ..modeling.method import register_method
 from ..modeling.network import ModelOutputs
 from .copy_paste import paste_objects
 from .faster_ilod import FasterILOD
-from .prototypes import Prototypes
+from .mosaic import has_patches
+from .prototypes import Prototypes, classify_prototypes
+from .region_cache import RegionCache
 from .rehearsal import Rehearsal
-from .solving import solve_objectness, solve_predictor
-from .survey import Survey
+from .solving import solve_predictor, solve_rpn
+from .survey import Examples, Survey
 
 __all__ = ["Completion"]
 
-_SURVEYED_PER_ITERATION = 8  # In batches. A very short training gets a short survey.
+_SURVEYED_PER_ITERATION = 4  # In batches. A short training gets a short survey.
 _SOLVED_PROTOTYPES = 1024  # The noisy prototypes that the new rows are first fitted beside.
 
 
@@ -57,6 +61,8 @@ class Completion(FasterILOD):
         self.rpn_weight *= cfg.MODEL.PROPOSAL_GENERATOR.NAME != "DenseRPN"  # See `rpn_losses`.
         self.head_rate = self.completion.HEAD_RATE
         self.rehearsal = Rehearsal(None)
+        self.cache: RegionCache | None = None
+        self._rehearsed_rpn_weight = self.settings.RPN_WEIGHT
         self._pasting_seed: int | None = None
 
     @classmethod
@@ -102,25 +108,57 @@ class Completion(FasterILOD):
     def box_losses(self, iteration: Iteration) -> dict[str, Tensor]:
         """Train regions near a ground-truth box on its label, and all others on the teacher."""
         iteration = iteration.on_ground_truth()
-        regions, student = iteration.samples.regions, iteration.predictions
+        regions, complete = iteration.samples.regions, iteration.student.batch.complete
         teacher = iteration.teacher.classify(regions.boxes, iteration.stage)
         labelled = regions.iou >= self.completion.LABELLED_IOU
-        soft = teacher_cross_entropy(
-            teacher.logits, student.logits, iteration.student.batch.complete[:, None]
-        )
-        boxes = weighted_box_distillation(teacher.logits, teacher.deltas, student.deltas)
-        drift = iteration.region_mean(
-            embedding_distillation(teacher.embedding, student.embedding) * ~labelled
-        )
+        soft, distilled = self._distil(teacher, iteration.predictions, labelled, complete[:, None])
         losses = iteration.box_losses(
             torch.where(labelled, iteration.cross_entropy, soft), regress=labelled
         )
-        losses["loss_distill_box"] = iteration.region_mean(boxes * ~labelled)
-        losses["loss_distill_embedding"] = self.settings.EMBEDDING_WEIGHT * drift
+        losses |= {name: iteration.region_mean(x) for name, x in distilled.items()}
+        if self.cache and iteration.stage == 0:  # Each region counts alike, cached or not.
+            count = self.completion.CACHED * len(complete)
+            share = count / (count + labelled.numel())
+            pooled, numbers = self.cache.draw(count)
+            examples = Examples(*(x[numbers] for x in self._examples))
+            cached = self.cached_losses(iteration, pooled, examples)
+            losses = {name: torch.lerp(x, cached[name], share) for name, x in losses.items()}
         if self.rehearsal.means is not None and self.settings.REHEARSAL_WEIGHT:
-            loss = self.rehearsal(iteration, self.completion.REHEARSED, self.settings.RPN_WEIGHT)
+            loss = self.rehearsal(iteration, self.completion.REHEARSED, self._rehearsed_rpn_weight)
             losses["loss_rehearsal"] = self.settings.REHEARSAL_WEIGHT * loss
         return losses
+
+    def _distil(
+        self, teacher: Predictions, student: Predictions, labelled: Tensor, complete: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return each region's cross-entropy with the teacher, and its other two terms by name."""
+        boxes = weighted_box_distillation(teacher.logits, teacher.deltas, student.deltas)
+        drift = embedding_distillation(teacher.embedding, student.embedding)
+        return teacher_cross_entropy(teacher.logits, student.logits, complete), {
+            "loss_distill_box": boxes * ~labelled,
+            "loss_distill_embedding": self.settings.EMBEDDING_WEIGHT * drift * ~labelled,
+        }
+
+    def cached_losses(
+        self, iteration: Iteration, pooled: Tensor, own: Examples
+    ) -> dict[str, Tensor]:
+        """Return the terms of `box_losses` on a survey's examples, from (M, C, P, P) features."""
+        old, new = (
+            x.network.box_heads[0].predictor for x in (iteration.teacher, iteration.student)
+        )
+        teacher = Predictions(*old(own.embedding), own.embedding)
+        student = classify_prototypes(iteration.student.network, pooled)
+        labelled = own.iou >= self.completion.LABELLED_IOU
+        soft, distilled = self._distil(teacher, student, labelled, own.complete)
+        hard = F.cross_entropy(student.logits, own.classes, reduction="none")
+        positive = labelled & (own.classes < iteration.student.num_classes)
+        deltas = deltas_of(student.deltas, own.classes)
+        losses = {
+            "loss_cls": torch.where(labelled, hard, soft),
+            "loss_box_reg": regression_error(deltas, own.deltas, positive, new),
+        }
+        losses = weighted(losses, new.loss_weight) | distilled
+        return {name: x.mean() for name, x in losses.items()}
 
     def before_train(self, trainer: Any) -> None:
         """Survey the step's images, choose what to rehearse, and fit the output layers."""
@@ -130,11 +168,22 @@ class Completion(FasterILOD):
         batches = math.ceil(own.SURVEYED / trainer.cfg.SOLVER.IMS_PER_BATCH)
         if (batches := min(batches, _SURVEYED_PER_ITERATION * trainer.max_iter)) < 1:
             return
+        if own.CACHED and not has_patches(model.runtime().teacher):
+            self.cache = RegionCache(round(own.CACHE_GIGABYTES * 2**30))
         with torch.autocast(model.device.type, enabled=False):
-            survey = Survey(model, trainer.first_batches(batches))
+            survey = Survey(model, trainer.first_batches(batches), self.cache, own.SOLVE)
             self.rehearsal.adapt(survey, model.runtime().teacher)
             if own.SOLVE and survey.labelled and trainer.start_iter == 0:
                 self._solve(model.runtime(), survey)
+        if self.cache:
+            self._train_heads_alone(model, survey)
+
+    def _train_heads_alone(self, model: GeneralizedRCNN, survey: Survey) -> None:
+        """Freeze the backbone, whose output is cached, and the RPN, to keep its solution."""
+        self._examples = survey.examples
+        self.feature_weight = self.rpn_weight = self._rehearsed_rpn_weight = 0.0
+        for part in filter(None, (model.backbone, model.proposal_generator)):
+            part.requires_grad_(False)
 
     def _solve(self, runtime: Any, survey: Survey) -> None:
         count = min(len(survey.examples.iou), _SOLVED_PROTOTYPES)
@@ -144,7 +193,7 @@ class Completion(FasterILOD):
         iou = self.completion.LABELLED_IOU
         solve_predictor(student, teacher, survey.examples, rehearsed, iou, survey.relabelled)
         if survey.cells is not None:
-            solve_objectness(runtime.student.rpn.rpn_head.objectness_logits, survey.cells)
+            solve_rpn(runtime.student.rpn.rpn_head, survey.cells)
 
     def prepare_batch(self, inputs: list[dict]) -> list[dict]:
         """Paste labelled objects into other images of the batch."""

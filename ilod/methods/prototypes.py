@@ -146,8 +146,9 @@ def classify_prototypes(network: Network, prototypes: Tensor, stage: int = 0) ->
     if has_patches(network):
         mosaic = Mosaic(prototypes)
         return Predictions(*(x[0] for x in head(mosaic.features(network), mosaic.boxes(network))))
-    pooled = F.interpolate(prototypes.float(), head.pooler.size)
-    return head.of_pooled(pooled.to(network.kernels.dtype, memory_format=torch.channels_last))
+    if prototypes.shape[-1] != head.pooler.size:
+        prototypes = F.interpolate(prototypes.float(), head.pooler.size)
+    return head.of_pooled(prototypes.to(network.kernels.dtype, memory_format=torch.channels_last))
 
 
 def summarize(objects: Mapping[int, Sequence[Tensor]]) -> Prototypes | None:

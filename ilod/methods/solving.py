@@ -10,40 +10,55 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..losses import teacher_cross_entropy
 from .survey import Cells, Examples
 
-__all__ = ["solve_objectness", "solve_predictor"]
+__all__ = ["solve_predictor", "solve_rpn"]
 
 _ITERATIONS = 25  # Of L-BFGS.
 # The penalties are on the squared change, beside the summed loss.
-_CLASS_PENALTY, _BOX_PENALTY, _OBJECTNESS_PENALTY = 10.0, 300.0, 2.0
+_CLASS_PENALTY, _BOX_PENALTY, _OBJECTNESS_PENALTY, _ANCHOR_PENALTY = 10.0, 300.0, 2.0, 1000.0
 _PENALTY_PER_REGION = 8e-4  # Added to the first, as an image's regions are far from independent.
 _REHEARSED_SHARE = 0.3  # The weight of all the rehearsed regions, beside that of all real ones.
 _POSITIVE_WEIGHT = 3.0  # Of an anchor on a labelled object, since the box head can still reject it.
+_BELIEVED_LOGIT = -1.0
 _WHITENED = 8192  # So many of the inputs are enough to estimate their second moments.
 
 
 @torch.no_grad()
-def solve_objectness(layer: nn.Conv2d, cells: Cells) -> None:
-    """Fit an RPN's objectness `layer`, unless it is frozen, so that it proposes labelled objects.
+def solve_rpn(head: Any, cells: Cells) -> None:
+    """Fit a `StandardRPNHead`'s outputs, unless they are frozen, so that it proposes the objects.
 
-    Away from those it must score as it did. An RPN has learnt the objects of other classes as
+    Away from those it must answer as it did. An RPN has learnt the objects of other classes as
     background, and would propose only about half of the small ones.
     """
-    if not layer.weight.requires_grad:
+    if not head.objectness_logits.weight.requires_grad:
         return
     hidden = cells.hidden.float()
-    logits = F.linear(hidden, layer.weight.flatten(1), layer.bias)
+    regression = _Regression(hidden)
+    logits, deltas = (
+        F.linear(hidden, layer.weight.flatten(1), layer.bias)
+        for layer in (head.objectness_logits, head.anchor_deltas)
+    )
     wanted = torch.where(cells.positive, 1, logits.sigmoid())
     weights = torch.where(cells.positive, _POSITIVE_WEIGHT, cells.negative.float())
 
     def loss(change: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits + change, wanted, weights, reduction="sum")
 
-    _add(layer, slice(None), _Regression(hidden).fit(loss, logits.shape[1], _OBJECTNESS_PENALTY))
+    change = regression.fit(loss, logits.shape[1], _OBJECTNESS_PENALTY)
+    _add(head.objectness_logits, slice(None), change)
+
+    # The anchors that the teacher believes in, away from the labels, are on old objects.
+    errors = torch.where(cells.near[..., None], cells.deltas - deltas.view_as(cells.deltas), 0)
+    counted = cells.near | cells.negative & (logits > _BELIEVED_LOGIT)
+    changes = [
+        regression.least_squares(hidden[own], error[own], _ANCHOR_PENALTY)
+        for own, error in zip(counted.T, errors.unbind(1), strict=True)
+    ]
+    _add(head.anchor_deltas, slice(None), torch.cat(changes, 1))
 
 
 @torch.no_grad()

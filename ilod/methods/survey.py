@@ -17,6 +17,7 @@ from ..modeling.boxes import area, encode, intersection, take
 from ..modeling.network import ModelOutputs, Regions
 from ..modeling.sampling import around_objects, draw, match
 from .prototypes import MOST_OBJECTS, image_key, pool_for_prototypes
+from .region_cache import RegionCache
 
 __all__ = ["Cells", "Examples", "Survey"]
 
@@ -33,16 +34,20 @@ _FOUND_OVERLAP = 0.3  # unless this share of it or of a labelled box is common t
 # An image's cells are those on its objects, those of the RPN's best anchors, and any others.
 _CELLS_ON_OBJECTS, _BEST_CELLS, _RANDOM_CELLS = 24, 24, 48
 _BEST_WITHIN = 4  # The noise on the logits that the best are chosen by, so that they vary.
+_LEAST_WEIGHT = 1e-9  # Of a cell off the objects, in the draw of those on them.
 _IMAGES_WITH_CELLS = 320
 _ANCHOR_IOU = 0.6  # From here an anchor is a positive. Stock's 0.7 leaves small objects too few.
+_REGRESSED_IOU = 0.4  # From here its deltas are to reach the object.
 
 
 class Cells(NamedTuple):
-    """M cells of the RPN's feature maps, with all that is needed to fit its objectness to them."""
+    """M cells of the RPN's feature maps, with all that is needed to fit its outputs to them."""
 
     hidden: Tensor  # (M, D), the teacher's
     positive: Tensor  # (M, A): whether an anchor is on a labelled object
     negative: Tensor  # (M, A): whether it is away from them all
+    near: Tensor  # (M, A): whether it is a positive, or nearly one
+    deltas: Tensor  # (M, A, 4), which move such an anchor onto its object
 
 
 class Examples(NamedTuple):
@@ -61,6 +66,8 @@ class Survey:
     Args:
         model: an `IncrementalRCNN` that has a teacher, in training mode.
         batches: lists of its input dicts.
+        cache: is offered the pooled features of `examples`, in their order.
+        with_cells: whether `cells` are wanted.
 
     Attributes:
         labelled: by class, the (C, P, P) features of regions on its labelled objects.
@@ -72,20 +79,27 @@ class Survey:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Any, batches: Iterable[list[dict]]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        batches: Iterable[list[dict]],
+        cache: RegionCache | None = None,
+        with_cells: bool = True,
+    ) -> None:
+        self._cache = cache
         self.labelled: dict[int, list[Tensor]] = defaultdict(list)
         self.found: dict[int, list[Tensor]] = defaultdict(list)
         self.others: list[Tensor] = []
         self.relabelled: set[int] = set()
         self._seen: set = set()
         teacher, parts, cells, views = model.runtime().teacher, [], [], 0
-        has_stock_rpn = type(teacher.rpn) is RPN and teacher.rpn_head.hidden is not None
+        with_cells &= type(teacher.rpn) is RPN and teacher.rpn_head.hidden is not None
         for inputs in batches:
             batch = model.collate(inputs, training=True)
             features = teacher.backbone.run_rest(teacher.trunk_features(batch))
             outputs = ModelOutputs(teacher, batch, features)
             parts.append(self._look(inputs, outputs))
-            if has_stock_rpn and views < _IMAGES_WITH_CELLS:
+            if with_cells and views < _IMAGES_WITH_CELLS:
                 cells.append(_cells(outputs))
             views += len(inputs)
             if views >= (_VIEWS if views < _MANY_VIEWS else 2) * len(self._seen):
@@ -121,7 +135,11 @@ class Survey:
                 boxed = set(item["instances"].gt_classes.tolist())
                 complete = boxed.intersection(item.get("complete_classes", ()))
                 self.relabelled |= complete.intersection(range(outputs.num_classes))
-        return _examples(outputs, regions, embedding)
+        examples, usable = _examples(outputs, regions, embedding)
+        if self._cache is not None:
+            pooled = outputs.network.box_heads[0].pool(outputs.features, regions.boxes)
+            self._cache.offer(pooled[usable.flatten()])
+        return Examples(*(x[usable] for x in examples))
 
 
 def _keep(regions: list[Tensor], region: Tensor) -> None:
@@ -129,7 +147,10 @@ def _keep(regions: list[Tensor], region: Tensor) -> None:
         regions.append(region.clone())
 
 
-def _examples(outputs: ModelOutputs, regions: Regions, embedding: Tensor) -> Examples:
+def _examples(
+    outputs: ModelOutputs, regions: Regions, embedding: Tensor
+) -> tuple[Examples, Tensor]:
+    """Return (N, R, ...) examples, and (N, R) flags for those that are not to be ignored."""
     batch, network = outputs.batch, outputs.network
     matches = match(regions.boxes, batch.targets, network.model.roi_heads.proposal_matcher)
     background = batch.complete.shape[1]
@@ -138,23 +159,44 @@ def _examples(outputs: ModelOutputs, regions: Regions, embedding: Tensor) -> Exa
     deltas = encode(regions.boxes, take(batch.boxes, matches.target), transform)
     complete = batch.complete[:, None].expand(-1, classes.shape[1], -1)
     usable = regions.valid & (matches.positive | matches.negative)
-    return Examples(*(x[usable] for x in (embedding, matches.iou, classes, deltas, complete)))
+    return Examples(embedding, matches.iou, classes, deltas, complete), usable
 
 
 def _cells(outputs: ModelOutputs) -> Cells:
     rpn, head = outputs.network.rpn, outputs.network.rpn_head
     assert head is not None and head.hidden is not None
     hidden = torch.cat([head.hidden(outputs.features[x]).flatten(2) for x in rpn.in_features], 2).mT
-    matches = match(torch.cat(outputs.anchors)[None], outputs.batch.targets, rpn.anchor_matcher)
+    anchors, batch = torch.cat(outputs.anchors), outputs.batch
+    matches = match(anchors[None], batch.targets, rpn.anchor_matcher)
     valid = torch.cat(outputs.anchor_masks, 1)
     positive = (matches.positive | (matches.iou >= _ANCHOR_IOU)) & valid
-    by_anchor = positive, matches.negative & valid, torch.cat(outputs.objectness, 1), valid
-    positive, negative, logits, valid = (x.unflatten(1, (hidden.shape[1], -1)) for x in by_anchor)
-    chance = torch.rand(hidden.shape[:2], device=hidden.device) + valid[..., 0]
-    keys = positive.any(2) + chance, logits.amax(2) + _BEST_WITHIN * chance, chance
-    counts = (min(x, hidden.shape[1]) for x in (_CELLS_ON_OBJECTS, _BEST_CELLS, _RANDOM_CELLS))
-    drawn = torch.cat([key.topk(n).indices for key, n in zip(keys, counts, strict=True)], 1)
-    return Cells(*(take(x, drawn).flatten(0, 1) for x in (hidden, positive, negative)))
+    near = positive | (matches.iou >= _REGRESSED_IOU) & valid
+
+    # Each class has an equal chance, or else one of large objects would take nearly all the cells.
+    classes = batch.classes.gather(1, matches.target).clamp(min=0)
+    counts = torch.zeros_like(batch.complete, dtype=torch.float).scatter_add_(
+        1, classes, positive.float()
+    )
+    weights = positive / counts.gather(1, classes).clamp(min=1)
+
+    def by_cell(x: Tensor) -> Tensor:
+        return x.unflatten(1, (hidden.shape[1], -1))
+
+    chance = torch.rand(hidden.shape[:2], device=hidden.device)
+    anywhere = chance + by_cell(valid)[..., 0]
+    keys = (
+        (by_cell(weights).amax(2) + _LEAST_WEIGHT * anywhere) / -chance.log(),
+        by_cell(torch.cat(outputs.objectness, 1)).amax(2) + _BEST_WITHIN * anywhere,
+        anywhere,
+    )
+    sizes = (min(x, hidden.shape[1]) for x in (_CELLS_ON_OBJECTS, _BEST_CELLS, _RANDOM_CELLS))
+    drawn = torch.cat([key.topk(n).indices for key, n in zip(keys, sizes, strict=True)], 1)
+    images = torch.arange(len(drawn), device=drawn.device)[:, None]
+    columns = positive, matches.negative & valid, near, matches.target
+    *flags, target = (by_cell(x)[images, drawn] for x in columns)
+    boxes = by_cell(anchors[None])[0, drawn], batch.boxes[images[..., None], target]
+    deltas = encode(*boxes, rpn.box2box_transform)
+    return Cells(*(x.flatten(0, 1) for x in (hidden[images, drawn], *flags, deltas)))
 
 
 def _old_objects(batch: Batch, regions: Regions, logits: Tensor) -> Targets:

@@ -157,6 +157,21 @@ class BoxHead:
             *(y.unflatten(0, boxes.shape[:2]) for y in self._finish(self.body(features, boxes)))
         )
 
+    def pool(self, features: dict[str, Tensor], boxes: Tensor) -> Tensor:
+        """Return the (N * R, C, P, P) features of (N, R, 4) boxes, in the bins that the body reads.
+
+        A res5 that starts with a stride reads every second one.
+        """
+        step = min(self._steps(), default=1)
+        return self.pooler([features[name] for name in self.in_features], boxes, step)
+
+    def _steps(self) -> list[int]:
+        """The strides of the two 1x1 convolutions that a res5 starts with, or none."""
+        block = self.first
+        if not isinstance(block, Block) or block.shortcut is None:
+            return []
+        return [conv.geometry.stride[0] for conv in (block.first, block.shortcut)]
+
     def of_pooled(self, pooled: Tensor) -> Predictions:
         """Return the (M, ...) predictions on (M, C, P, P) regions that are already pooled."""
         return Predictions(*self._finish(self.rest(self.first(pooled))))
@@ -180,11 +195,10 @@ class BoxHead:
         res5 starts with two 1x1 convolutions, which commute with RoIAlign. They go first when the
         map has fewer cells than the regions have bins, and only the bins that they read are pooled.
         """
-        block = self.first
-        if not isinstance(block, Block) or block.shortcut is None:
+        block: Any = self.first
+        if not (steps := self._steps()):
             return block(self.pooler(maps, boxes))
         convs = block.first, block.shortcut
-        steps = [conv.geometry.stride[0] for conv in convs]
         bins = self.pooler.pooling._replace(step=max(steps)).side ** 2
         if maps[0][0, 0].numel() >= bins * boxes.shape[1]:
             return block(self.pooler(maps, boxes))

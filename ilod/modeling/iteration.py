@@ -20,7 +20,7 @@ from .instance_losses import keypoint_loss, mask_loss
 from .network import ModelOutputs
 from .sampling import Sample, Samples, rematch
 
-__all__ = ["Iteration"]
+__all__ = ["Iteration", "deltas_of", "regression_error", "weighted"]
 
 Losses = dict[str, Tensor]
 
@@ -146,14 +146,11 @@ class Iteration:
         """
         predictor = self.student.network.box_heads[self.stage].predictor
         error = self.cross_entropy if error is None else error
-        deltas = self.predictions.deltas.unflatten(-1, (-1, 4))
-        own = self.labels.clamp(max=deltas.shape[2] - 1)[..., None, None].expand(-1, -1, 1, 4)
-        box_error = self._regression(
-            deltas.gather(2, own)[:, :, 0], self.samples.regions, predictor
-        )
+        deltas = deltas_of(self.predictions.deltas, self.labels)
+        box_error = self._regression(deltas, self.samples.regions, predictor)
         box_error = box_error if regress is None else box_error * regress
         losses = {"loss_cls": self.region_mean(error), "loss_box_reg": self.region_mean(box_error)}
-        return _weighted(losses, predictor.loss_weight)
+        return weighted(losses, predictor.loss_weight)
 
     def rpn_losses(self, teacher: ModelOutputs | None = None) -> Losses:
         """Return the RPN's "loss_rpn_cls" and "loss_rpn_loc", or nothing if there is no RPN.
@@ -184,7 +181,7 @@ class Iteration:
             "loss_rpn_cls": torch.where(anchors.valid, error, 0).sum() / count,
             "loss_rpn_loc": self._regression(deltas, anchors, rpn).sum() / count,
         }
-        return _weighted(losses, rpn.loss_weight)
+        return weighted(losses, rpn.loss_weight)
 
     def _instance_losses(self) -> Losses:
         model, batch, losses = self.student.network.model, self.student.batch, {}
@@ -206,9 +203,22 @@ class Iteration:
         wanted = encode(
             sample.boxes, take(self.targets.boxes, sample.target), head.box2box_transform
         )
-        error = F.smooth_l1_loss(deltas, wanted, reduction="none", beta=head.smooth_l1_beta)
-        return torch.where(sample.positive, error.sum(-1), 0)
+        return regression_error(deltas, wanted, sample.positive, head)
 
 
-def _weighted(losses: Losses, weights: dict[str, float]) -> Losses:
+def deltas_of(deltas: Tensor, classes: Tensor) -> Tensor:
+    """Return the (..., 4) deltas of (...) classes, among (..., 4K) or class-agnostic ones."""
+    deltas = deltas.unflatten(-1, (-1, 4))
+    own = classes.clamp(max=deltas.shape[-2] - 1)[..., None, None]
+    return deltas.gather(-2, own.expand(*classes.shape, 1, 4))[..., 0, :]
+
+
+def regression_error(deltas: Tensor, wanted: Tensor, positive: Tensor, head: Any) -> Tensor:
+    """Return the smooth L1 errors of (..., 4) deltas where `positive`, by the beta of `head`."""
+    error = F.smooth_l1_loss(deltas, wanted, reduction="none", beta=head.smooth_l1_beta)
+    return torch.where(positive, error.sum(-1), 0)
+
+
+def weighted(losses: Losses, weights: dict[str, float]) -> Losses:
+    """Return named losses times their weights, which are 1 unless given."""
     return {name: value * weights.get(name, 1.0) for name, value in losses.items()}

@@ -21,7 +21,21 @@ def test_few_images_freeze_a_resnet_unless_the_user_says_otherwise(count, settin
     assert (frozen, pasted) == (cfg.MODEL.BACKBONE.FREEZE_AT, cfg.ILOD.COMPLETION.PASTE)
 
 
-@pytest.mark.parametrize(("method", "frozen"), [("completion", 5), ("faster_ilod", 2)])
-def test_a_cpu_is_spared_a_large_backbone(method, frozen):
-    large = tiny.config(values={"INPUT.MIN_SIZE_TEST": 600})
-    assert frozen == for_adding(large, [*CPU, "ILOD.METHOD", method]).MODEL.BACKBONE.FREEZE_AT
+@pytest.mark.parametrize(
+    ("settings", "is_spared"),
+    [
+        ([], True),
+        (["SOLVER.MAX_ITER", 500], True),
+        (["ILOD.METHOD", "faster_ilod"], False),
+        (["ILOD.COMPLETION.CACHED", 0], False),
+        (["ILOD.COMPLETION.SURVEYED", 0], False),
+        (["MODEL.BACKBONE.FREEZE_AT", 2], False),
+        (["MODEL.ROI_HEADS.NAME", "CascadeROIHeads"], False),
+    ],
+)
+def test_a_cpu_is_spared_a_large_backbone_only_if_cached_regions_make_up_for_it(
+    settings, is_spared
+):
+    cfg = for_adding(tiny.config(values={"INPUT.MIN_SIZE_TEST": 600}), CPU + settings)
+    found = cfg.MODEL.BACKBONE.FREEZE_AT, cfg.SOLVER.BASE_LR, cfg.ILOD.COMPLETION.CACHED > 0
+    assert found == ((5, 0.002, True) if is_spared else (2, 0.0002, False))

@@ -118,6 +118,21 @@ class Stateful(Method):
         return step.detection_losses() | {"loss_gain": self.gain.square()}
 
 
+@pytest.mark.parametrize("kind", ["c4", "fpn"])
+def test_cached_regions_train_the_heads_alone_and_come_back_after_a_resume(cfg, tmp_path, kind):
+    own = tiny.config(kind, {"MODEL.BACKBONE.FREEZE_AT": 5})
+    values = {"MODEL": own.MODEL, "MODEL.WEIGHTS": tiny.checkpoint(tmp_path, own)}
+    values |= {"ILOD.METHOD": "completion", "ILOD.COMPLETION.SURVEYED": 4, "TEST.EVAL_PERIOD": 0}
+    cfg = changed(cfg, values | {"ILOD.COMPLETION.CACHED": 8})
+    solved = train(changed(cfg, {"OUTPUT_DIR": str(tmp_path / "solved")}), stop=0).model
+    whole = train(changed(cfg, {"OUTPUT_DIR": str(tmp_path / "whole")})).model
+    before, after = solved.state_dict(), whole.state_dict()
+    moved = {key.split(".")[0] for key in before if not torch.equal(before[key], after[key])}
+    assert moved == {"roi_heads"}
+    train(cfg, stop=5)
+    assert tiny.same_state(train(cfg, resume=True).model.state_dict(), after)
+
+
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
 def test_a_resumed_run_ends_as_an_uninterrupted_one(cfg, tmp_path, optimizer):
     cfg = changed(cfg, {"ILOD.METHOD": "stateful", "ILOD.SOLVER.OPTIMIZER": optimizer})

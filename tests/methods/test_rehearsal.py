@@ -8,7 +8,6 @@ from ilod.methods.prototypes import classify_prototypes, collect_prototypes
 from ilod.methods.rehearsal import Rehearsal
 from ilod.methods.survey import Survey
 from ilod.methods.synthesis import synthesize
-from ilod.modeling.boxes import pairwise_iou
 
 COMPLETION = {"ILOD.METHOD": "completion"}
 
@@ -82,30 +81,3 @@ def test_a_stock_checkpoint_keeps_what_it_finds_and_not_what_it_makes_up(tmp_pat
     assert syncs.found == []
     assert "loss_rehearsal" in scalars.names
     assert scalars.values.isfinite().all()
-
-
-@pytest.mark.parametrize("kind", ["c4", "fpn"])
-def test_a_surveys_cells_are_those_that_the_rpn_reads(tmp_path, kind):
-    model = tiny.student(tmp_path, kind, COMPLETION)
-    inputs = batches(count=1)
-    cells, teacher = (
-        Survey(model, inputs).cells,
-        model.runtime().outputs(model.collate(inputs[0]))[1],
-    )
-    layer = model.teacher.proposal_generator.rpn_head.objectness_logits
-    logits = layer(cells.hidden.float()[..., None, None])[..., 0, 0]
-    every, targets = torch.cat(teacher.objectness, 1), teacher.batch.targets
-    iou = pairwise_iou(targets.boxes, torch.cat(teacher.anchors)[None])
-    on_objects = every[(iou * (targets.classes >= 0)[..., None]).amax(1) > 0.1]
-    assert cells.positive.any() and not (cells.positive & cells.negative).any()
-    assert (logits[cells.positive][:, None] - on_objects).abs().amin(1).max() < 1e-5
-
-
-@pytest.mark.parametrize(("weight", "is_trained"), [(1.0, True), (0.0, False)])
-def test_an_rpn_with_no_weights_on_its_terms_stays_as_it_was_solved(tmp_path, weight, is_trained):
-    values = {"MODEL.RPN.LOSS_WEIGHT": 0.0, "ILOD.DISTILL.RPN_WEIGHT": weight}
-    model = tiny.student(tmp_path, "c4", COMPLETION | values)
-    model.method.rehearsal = adapted(model, None, batches())
-    model.proposal_generator.rpn_head.objectness_logits.bias.detach().add_(1)
-    sum(model(tiny.batch(classes=(3, 5))).values()).backward()
-    assert any(x.grad.any() for x in model.proposal_generator.parameters()) == is_trained

@@ -1,9 +1,10 @@
 import torch
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.box_regression import Box2BoxTransform
+from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 
-from ilod.methods.solving import solve_objectness, solve_predictor
+from ilod.methods.solving import solve_predictor, solve_rpn
 from ilod.methods.survey import Cells, Examples
 
 
@@ -56,15 +57,26 @@ def test_a_relabelled_class_loses_the_objects_that_are_labelled_as_another():
     assert not student.bbox_pred.weight.any()
 
 
-def test_the_rpn_learns_to_propose_labelled_objects_and_scores_the_rest_as_before():
+def test_the_rpn_learns_to_propose_labelled_objects_and_answers_elsewhere_as_before():
     torch.manual_seed(0)
-    new, old, background = torch.randn(3, 1000, 8) / 4 + 3 * torch.eye(8)[:3, None]
-    layer = torch.nn.Conv2d(8, 2, 1)
-    layer.weight.detach()[:, :, 0, 0], layer.bias.detach()[:] = 2 * torch.eye(8)[1], -4
-    hidden = torch.cat([new, old, background])
-    positive = (torch.arange(3000) < 1000)[:, None] & torch.tensor([True, False])
-    before = layer(hidden[..., None, None]).sigmoid()[..., 0, 0].detach()
-    solve_objectness(layer, Cells(hidden, positive, ~positive))
-    after = layer(hidden[..., None, None]).sigmoid()[..., 0, 0]
-    assert before[positive].mean() < 0.05 < 0.9 < after[positive].mean()
-    assert (after - before)[~positive].abs().mean() < 0.02
+    # Cells of new objects, of old ones and of background. The first two share channel 3.
+    centres = 3 * torch.eye(8)[:3] + 3 * torch.tensor([[1], [1], [0]]) * torch.eye(8)[3]
+    hidden = (torch.randn(3, 8000, 8) / 4 + centres[:, None]).flatten(0, 1)
+    head = StandardRPNHead(in_channels=8, num_anchors=2)
+    head.objectness_logits.weight.detach()[:, :, 0, 0] = 2 * torch.eye(8)[1]
+    head.objectness_logits.bias.detach()[:] = -4
+    positive = (torch.arange(24000) < 8000)[:, None] & torch.tensor([True, False])
+    wanted = torch.tensor([0.5, 0, -1, 0]).expand(24000, 2, 4)
+
+    def outputs():
+        maps = hidden[..., None, None]
+        scores, deltas = head.objectness_logits(maps).sigmoid(), head.anchor_deltas(maps)
+        return scores.detach().view(-1, 2), deltas.detach().view(-1, 2, 4)
+
+    old_scores, old_deltas = outputs()
+    solve_rpn(head, Cells(hidden, positive, ~positive, positive, wanted))
+    scores, deltas = outputs()
+    assert old_scores[positive].mean() < 0.05 < 0.9 < scores[positive].mean()
+    assert (scores - old_scores)[~positive].abs().mean() < 0.02
+    assert (deltas - wanted)[positive].mean(0).abs().max() < 0.15
+    assert (deltas - old_deltas)[8000:16000].mean(0).abs().max() < 0.1
