@@ -146,7 +146,8 @@ class Completion(FasterILOD):
         old, new = (
             x.network.box_heads[0].predictor for x in (iteration.teacher, iteration.student)
         )
-        teacher = Predictions(*old(own.embedding), own.embedding)
+        old_logits, old_deltas = old(own.embedding)
+        teacher = Predictions(old_logits, old_deltas, own.embedding)
         student = classify_prototypes(iteration.student.network, pooled)
         labelled = own.iou >= self.completion.LABELLED_IOU
         soft, distilled = self._distil(teacher, student, labelled, own.complete)
