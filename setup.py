@@ -14,7 +14,7 @@ setup(
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    python_requires=">=3.11",
+    python_requires=">=3.12",
     packages=find_packages(include=["ilod", "ilod.*"]),
     package_data={"ilod": ["configs/**/*.yaml", "report/templates/*"]},
     entry_points={"console_scripts": ["ilod = ilod.cli.main:main"]},
@@ -22,7 +22,7 @@ setup(
     install_requires=[
         "filelock>=3.13,<5",
         "huggingface_hub>=0.30,<3",
-        "imagehash>=4.3,<5",
+        "imagehash>=5,<6",
         "jinja2>=3.1,<4",
         "matplotlib>=3.8,<4",
         "numpy>=1.26,<3",
@@ -32,8 +32,9 @@ setup(
         "pyyaml>=6,<7",
         "rich>=13,<16",
         "safetensors>=0.4,<1",
-        "timm>=1.0.15,<2",
         "scipy>=1.11,<2",
+        "setuptools>=77,<82",  # Detectron2's model zoo imports pkg_resources, which 82 removed.
+        "timm>=1.0.15,<2",
     ],
     extras_require={
         "export": EXPORT,

@@ -14,10 +14,8 @@ __all__ = ["plain_errors"]
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Exit with a message, and no traceback, on an error that a user can mend."""
-    # Detectron2 0.6 trips these in every run, and a user can do nothing about them.
-    warnings.filterwarnings(
-        "ignore", "torch.meshgrid|`torch.jit.script|pkg_resources is deprecated"
-    )
+    # Detectron2 and the export to TorchScript trip these, and a user can do nothing about them.
+    warnings.filterwarnings("ignore", r"torch.meshgrid|`torch\.jit\.|pkg_resources is deprecated")
     try:
         yield
     except (InputError, FloatingPointError, OSError) as error:

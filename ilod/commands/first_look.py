@@ -4,7 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import batched, chain, zip_longest
 from pathlib import Path
 from typing import Self
 
@@ -55,7 +55,7 @@ class FirstLook:
         """Save a sheet of the first images, with their detections."""
         shown, names = range(min(len(self.records), 9)), self.prepared.class_names
         drawn = [draw_detections(self.records, i, self.detections, names) for i in shown]
-        file = save_image(contact_sheet([drawn[i : i + 3] for i in range(0, len(drawn), 3)]), file)
+        file = save_image(contact_sheet(list(batched(drawn, 3))), file)
         say(f"The previous model's detections are in {file}")
 
     def look_alikes(self) -> dict[str, list[str]]:

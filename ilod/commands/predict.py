@@ -1,11 +1,11 @@
 """`ilod predict`: detections in images and videos, as JSON and drawn, or as a dataset."""
 
 import logging
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import compress, count, groupby, islice
+from itertools import batched, compress, count, groupby
 from pathlib import Path
 from typing import Any
 
@@ -177,11 +177,6 @@ def _targets(files: dict[Path, Path], out: Path, outputs: OwnFiles) -> dict[Path
     return targets
 
 
-def _chunks(items: Iterable) -> Iterator[list]:
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, _CHUNK)), [])
-
-
 def _failure(error: InputError) -> Entry:
     logger.warning("%s", error)
     return {"detections": [], "error": str(error)}
@@ -204,7 +199,7 @@ class _Job:
 
     def _images(self, files: list[Path]) -> Iterator[tuple[Path, Entry]]:
         with ThreadPoolExecutor(4) as pool:
-            for chunk in _chunks(track(files, "Images")):
+            for chunk in batched(track(files, "Images"), _CHUNK):
                 images, entries = {}, {}
                 for file, reading in [(file, pool.submit(read_image, file)) for file in chunk]:
                     try:
@@ -237,7 +232,7 @@ class _Job:
                 temporary = stack.enter_context(self.outputs.writing(self.targets[video.path]))
                 write = stack.enter_context(video.copy_to(temporary))
             indices = count()
-            for frames in _chunks(track(video, video.path.name)):
+            for frames in batched(track(video, video.path.name), _CHUNK):
                 for frame, instances in zip(frames, self.detector(frames), strict=True):
                     if self.targets:
                         write(np.asarray(self._draw(frame, instances)))

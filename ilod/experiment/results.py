@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -322,10 +322,7 @@ def is_enough(objects: int, images: int) -> bool:
     return objects >= _MIN_OBJECTS and images >= _MIN_IMAGES
 
 
-_AnyScores = TypeVar("_AnyScores", bound=Scores)
-
-
-def best_supported(sets: Sequence[_AnyScores], name: str) -> _AnyScores | None:
+def best_supported[S: Scores](sets: Sequence[S], name: str) -> S | None:
     """Of a model's scores on several datasets, return those with most objects of a class."""
     scored = [scores for scores in sets if scores.class_ap(name) is not None]
     return max(scored, key=lambda scores: scores.objects(name), default=None)

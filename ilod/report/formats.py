@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Sequence
+from itertools import batched
 from typing import Any
 
 from .series import Series
@@ -96,11 +97,8 @@ def as_latex(series: Sequence[Series]) -> str:
         r"\providecommand{\ilodchar}[2]{[U+#1]}",
     ]
     for title, header, rows in _tables(series):
-        for start in range(0, len(rows), _LATEX_ROWS):
-            head, *body = (
-                " & ".join(map(_latex, row)) + r" \\"
-                for row in (header, *rows[start : start + _LATEX_ROWS])
-            )
+        for page in batched(rows, _LATEX_ROWS):
+            head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (header, *page))
             lines += ["", r"\begin{table}", r"\centering", rf"\caption{{{_latex(title)}}}"]
             lines += [r"\footnotesize\setlength{\tabcolsep}{3pt}"]
             lines += [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\hline", head]

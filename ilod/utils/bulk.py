@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import chain
+from itertools import batched, chain
 from typing import Any
 
 from .console import track
@@ -44,7 +44,7 @@ def map_in_threads(
         The results, in the order of the items.
     """
     size = min(len(items) // 100 + 1, 256) if brief else 1
-    chunks = (items[start : start + size] for start in range(0, len(items), size))
+    chunks = batched(items, size)
     pool = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, 16))
     try:
         results = chain.from_iterable(pool.map(lambda chunk: list(map(function, chunk)), chunks))

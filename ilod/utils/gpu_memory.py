@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 from weakref import WeakSet
 
 import torch
@@ -12,8 +12,6 @@ from ..errors import is_out_of_memory
 __all__ = ["GRAPHS", "IMAGE_CACHES", "Expendables", "within_memory"]
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class Expendable(Protocol):
@@ -44,7 +42,7 @@ GRAPHS = Expendables("its CUDA graphs are dropped")
 IMAGE_CACHES = Expendables("its cache of images is dropped")
 
 
-def within_memory(
+def within_memory[T](
     function: Callable[[], T],
     device: torch.device,
     shrink: Callable[[], str | None] = lambda: None,

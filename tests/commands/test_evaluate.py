@@ -77,7 +77,6 @@ def test_eval_follows_the_ap_rule(flow, scenes):
         ilod.evaluate(model, scenes, ap_rule="lvis")
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.load` is deprecated")
 def test_thresholds_are_stored_and_can_be_picked_later(scenes, tmp_path):
     folder = ModelFolder(shutil.copytree(VERSION_1, tmp_path / "model"))
     before = ilod.evaluate(folder.path, scenes, save_thresholds=True)

@@ -176,7 +176,9 @@ def test_entries_are_streamed_and_not_kept(stock_model, tmp_path):
     arguments = weights, [write_clip(tmp_path / "a.avi")], tmp_path / "out"
     entries = stream_predictions(*arguments, config=config, class_names=names)
     first, second = next(entries), next(entries)
-    assert (first["frame"], second["frame"], sys.getrefcount(first)) == (0, 1, 2)
+    assert (first["frame"], second["frame"]) == (0, 1)
+    unshared = dict(first)
+    assert sys.getrefcount(first) == sys.getrefcount(unshared)
     entries.close()
     assert contents(tmp_path / "out") == {}
 

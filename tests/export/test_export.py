@@ -19,8 +19,6 @@ from ilod.export import FORMATS, export_model
 from ilod.export.check import agreement, synthetic_image
 from ilod.export.resize import resize_shortest_edge
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.load` is deprecated")
-
 NAMES = ["<b>", "a/b", "猫"]
 SIZES = [(75, 50), (40, 200), (301, 300)]
 LEVELS = ["p2", "p3", "p4", "p5"]

@@ -49,7 +49,8 @@ def test_a_failed_capture_leaves_pytorch_broken(forbidden):
         failure = pytest.raises(RuntimeError, match="previous error during capture")
         with failure, torch.cuda.graph(torch.cuda.CUDAGraph()):
             forbidden(x)
-        assert torch.cuda.current_stream() is not stream
+        if torch.__version__ < "2.11":  # Some later versions restore the stream.
+            assert torch.cuda.current_stream() is not stream
         with pytest.raises(RuntimeError, match="Offset increment outside graph capture"):
             torch.rand(3, device="cuda")
         with pytest.raises(RuntimeError, match="captures_underway"):

@@ -23,6 +23,9 @@ class Stream:
     def synchronize(self):
         self.gpu.wait(self.index, "Stream.synchronize")
 
+    def is_capturing(self):
+        return self.capture is not None
+
 
 class Event:
     def __init__(self, gpu, enable_timing=False):
@@ -64,7 +67,7 @@ class Graph:
     def __init__(self, gpu):
         self.gpu, self.tape, self.invalid, self.random = gpu, Tape(), False, False
 
-    def capture_begin(self, pool=None, capture_error_mode="global"):
+    def capture_begin(self, pool=None, capture_error_mode="global", check_input_liveness=False):
         gpu = self.gpu
         self.stream, self.pool = gpu.streams[gpu.current], pool or object()
         if self.stream is gpu.default_streams[gpu.current]:
@@ -161,7 +164,7 @@ def replacements(gpu):
         "set_sync_debug_mode": set_debug_mode,
         "CUDAGraph": partial(Graph, gpu),
         "graph_pool_handle": lambda: (0, next(pools)),
-        "is_current_stream_capturing": lambda: gpu.streams[gpu.current].capture is not None,
+        "is_current_stream_capturing": lambda: gpu.streams[gpu.current].is_capturing(),
         "default_generators": gpu.generators,
         "manual_seed_all": lambda seed: None,
         "empty_cache": empty_cache,

@@ -55,6 +55,7 @@ class SimulatedGPU(contextlib.ExitStack):
         offsets = kernels.offsets_from_the_host(anchor_generator._create_grid_offsets)
         patches = {
             torch.cuda: cuda.replacements(self),
+            torch.accelerator: {"current_stream": lambda: torch.cuda.current_stream()},
             torch.cuda.graph: {"default_capture_stream": None},
             torch.backends.cuda: {"is_built": lambda: True},
             torch.autograd: {"_engine_run_backward": self._backward()},

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -135,7 +136,7 @@ def _keypoints(values: list[float], columns: int, width: int, height: int) -> li
     if len(values) % columns:
         return [float("nan")]  # Not whole keypoints, which the collector reports.
     points = []
-    for x, y, *visibility in (values[i : i + columns] for i in range(0, len(values), columns)):
+    for x, y, *visibility in batched(values, columns):
         points += [x * width, y * height, visibility[0] if visibility else 2 * (max(x, y) > 0)]
     return points
 
