@@ -132,31 +132,35 @@ class Cases:
 
     def look_alikes(self) -> Iterator[Row]:
         """Case 1: sheep, from images with no old object, for a model of cows, dogs and horses."""
-        data = self.train.showing("sheep").without(*OLD).labelling("sheep")
         test = self.test.showing("sheep") + self.test.some_of_each(LOOK_ALIKES, 100)
-        before = self.score(self.voc_base, test).ap(*LOOK_ALIKES)
         weights = self.out / self.args.preset / "stock" / "model.pth"
         weights.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(self.voc_base / "model_final.pth", weights)
         stock = {"config": self.voc_base / "config.yaml", "class_names": OLD}
         old_images = self.train.some_of_each(LOOK_ALIKES, 15)
         replay = [old_images.without("sheep").labelling().write(self.out / "data" / "old")]
+        before = self.score(self.voc_base, test)
         for name, model, options in [
             ("checkpoint", weights, stock),
             ("folder", self.voc_base, {}),
             ("replay", weights, stock | {"replay": replay}),
         ]:
             if self.wants(name):
-                after = self.score(self.add(f"1_{name}", model, data, **options), test)
-                old, sheep = after.of(*LOOK_ALIKES), after.of("sheep")
-                yield (
-                    name,
-                    f"old AP {before:.1f} -> {after.ap(*LOOK_ALIKES):.1f}, "
-                    f"{after.taken_for('sheep', old)} of {len(old)} old objects called sheep "
-                    f"({after.best_called('sheep', old)} as their best detection); "
-                    f"sheep AP {after.ap('sheep'):.1f}, "
-                    f"{after.taken_for('sheep', sheep)} of {len(sheep)} found",
-                )
+                yield name, self._add_sheep(f"1_{name}", model, test, before, **options)
+
+    def _add_sheep(
+        self, name: str, model: Path, test: Subset, before: Scored, **options: Any
+    ) -> str:
+        data = self.train.showing("sheep").without(*OLD).labelling("sheep")
+        after = self.score(self.add(name, model, data, **options), test)
+        old, sheep = after.of(*LOOK_ALIKES), after.of("sheep")
+        return (
+            f"old AP {before.ap(*LOOK_ALIKES):.1f} -> {after.ap(*LOOK_ALIKES):.1f}, "
+            f"{after.taken_for('sheep', old)} of {len(old)} old objects called sheep "
+            f"({after.best_called('sheep', old)} as their best detection); "
+            f"sheep AP {after.ap('sheep'):.1f}, "
+            f"{after.taken_for('sheep', sheep)} of {len(sheep)} found"
+        )
 
     def corrections(self) -> Iterator[Row]:
         """Case 2: a model that was taught cats as dogs is given the right labels of both.
@@ -236,15 +240,23 @@ class Cases:
         yield self._add_five("5", self.voc_base, self.test[:1200])
 
     def resnet_50(self) -> Iterator[Row]:
-        """Case 6: the same for a stock ResNet-50, scored on a small split in the same layout."""
-        if self.args.checkpoint is None:
+        """Case 6: the same for a stock ResNet-50, scored on a small split in the same layout.
+
+        Its second row is case 1. Both score few images, as a CPU takes seconds for each.
+        """
+        if (model := self.args.checkpoint) is None:
             yield "15+5", "needs --checkpoint and --config"
             return
-        test = self.test[:250]
-        if self.args.small_test:
-            test = Subset.read(self.args.small_test, self.splits[1])
         stock = {"config": self.args.config, "class_names": OLD}
-        yield self._add_five("6", self.args.checkpoint, test, **stock)
+        if self.wants("15+5"):
+            test = self.test[:250]
+            if self.args.small_test:
+                test = Subset.read(self.args.small_test, self.splits[1])
+            yield self._add_five("6", model, test, **stock)
+        if self.wants("look_alikes"):
+            test = self.test.showing("sheep")[:15] + self.test.some_of_each(LOOK_ALIKES, 20)
+            before = self.score(model, test, **stock)
+            yield "look_alikes", self._add_sheep("6_look_alikes", model, test, before, **stock)
 
     def _add_five(self, name: str, model: Path, test: Subset, **stock: Any) -> Row:
         added = self.add(name, model, self.train.showing(*NEW).labelling(*NEW), **stock)
@@ -270,7 +282,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
     option("--cases", nargs="+", type=int, default=range(1, 7), choices=range(1, 7), metavar="N")
-    option("--rows", nargs="+", metavar="ROW", help="only these rows of cases 1 to 4")
+    option("--rows", nargs="+", metavar="ROW", help="only these rows of cases 1 to 4, and 6")
     option("--preset", choices=list(PROTOCOLS), default="small", help="the detector of cases 1-5")
     option("--tune", action="store_true", help="train on `train` and score on `val`")
     option("--seed", type=int, default=0, help="of `add`; the bases stay the same")
