@@ -97,10 +97,12 @@ class Survey:
         for inputs in batches:
             batch = model.collate(inputs, training=True)
             features = teacher.backbone.run_rest(teacher.trunk_features(batch))
-            outputs = ModelOutputs(teacher, batch, features)
+            wants_cells = with_cells and views < _IMAGES_WITH_CELLS
+            hidden = teacher.rpn_hidden(features) if wants_cells else None
+            outputs = ModelOutputs(teacher, batch, features, hidden)
             parts.append(self._look(inputs, outputs))
-            if with_cells and views < _IMAGES_WITH_CELLS:
-                cells.append(_cells(outputs))
+            if hidden is not None:
+                cells.append(_cells(outputs, hidden))
             views += len(inputs)
             if views >= (_VIEWS if views < _MANY_VIEWS else 2) * len(self._seen):
                 break
@@ -162,10 +164,9 @@ def _examples(
     return Examples(embedding, matches.iou, classes, deltas, complete), usable
 
 
-def _cells(outputs: ModelOutputs) -> Cells:
-    rpn, head = outputs.network.rpn, outputs.network.rpn_head
-    assert head is not None and head.hidden is not None
-    hidden = torch.cat([head.hidden(outputs.features[x]).flatten(2) for x in rpn.in_features], 2).mT
+def _cells(outputs: ModelOutputs, levels: list[Tensor]) -> Cells:
+    """Draw some cells of the (N, D, H, W) maps of the RPN's hidden layer."""
+    rpn, hidden = outputs.network.rpn, torch.cat([x.flatten(2) for x in levels], 2).mT
     anchors, batch = torch.cat(outputs.anchors), outputs.batch
     matches = match(anchors[None], batch.targets, rpn.anchor_matcher)
     valid = torch.cat(outputs.anchor_masks, 1)

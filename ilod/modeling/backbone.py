@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from detectron2.modeling import FPN, Backbone, ResNet
 from torch import Tensor, nn
 
-from .layers import Layer, Mode, Plain, fast_layer
+from .layers import Layer, Mode, Plain, fast_layer, is_frozen
 
 __all__ = ["BatchedBackbone", "Features", "SplitBackbone"]
 
@@ -87,16 +87,10 @@ class BatchedBackbone:
             strides.append({name: x.stride for name, x in body.trunk.output_shape().items()})
         else:
             self._stages = [partial(_from_pixels, Plain(body, mode))]
-        self.depth = [*map(_is_frozen, parts), False].index(False) if depth is None else depth
+        self.depth = [*map(is_frozen, parts), False].index(False) if depth is None else depth
         self.trunk = nn.Sequential(*parts[: self.depth])
         self.per_image = any(getattr(part, "per_image", False) for part in self.trunk)
         self.trunk_strides = strides[min(self.depth, len(parts))]
-
-    def has_trunk_of(self, other: "BatchedBackbone") -> bool:
-        """Whether the two trunks have the same layers and weights. This waits for the device."""
-        mine, theirs = self.trunk, other.trunk
-        weights = zip(mine.state_dict().values(), theirs.state_dict().values(), strict=False)
-        return repr(mine) == repr(theirs) and all(torch.equal(a, b) for a, b in weights)
 
     @torch.no_grad()
     def run_trunk(self, pixels: Tensor) -> Features:
@@ -120,11 +114,6 @@ def _run_stage(layer: Layer, source: str, name: str, kept: list[str], maps: Feat
 
 def _from_pixels(module: Callable, features: Features) -> Features:
     return module(features[_PIXELS])
-
-
-def _is_frozen(module: nn.Module) -> bool:
-    tracks = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
-    return not tracks and not any(weight.requires_grad for weight in module.parameters())
 
 
 class _Pyramid:

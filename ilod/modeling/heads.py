@@ -57,15 +57,23 @@ class RPNHead:
         self.hidden = fast_layer(module.conv, mode) if is_standard else None
         self.whole = Plain(module, mode)
 
-    def __call__(self, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Return each level's (N, A) objectness logits and (N, A, 4) deltas, in anchor order."""
+    def __call__(
+        self, maps: list[Tensor], hidden: list[Tensor] | None = None
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Return each level's (N, A) objectness logits and (N, A, 4) deltas, in anchor order.
+
+        Args:
+            maps: each level's (N, C, H, W) features.
+            hidden: what the hidden layers make of each, if that has been computed already.
+        """
         if self.hidden is None or self.hooked:
             logits, deltas = ([x.float().movedim(1, -1) for x in xs] for xs in self.whole(maps))
         else:
             convs = self.module.objectness_logits, self.module.anchor_deltas
             weight = torch.cat([conv.weight for conv in convs])
             bias = torch.cat([conv.bias for conv in convs])
-            both = [F.conv2d(self.hidden(x).float(), weight, bias).movedim(1, -1) for x in maps]
+            levels = hidden or map(self.hidden, maps)
+            both = [F.conv2d(x.float(), weight, bias).movedim(1, -1) for x in levels]
             count = [conv.out_channels for conv in convs]
             logits, deltas = map(list, zip(*(x.split(count, -1) for x in both), strict=True))
         return [x.flatten(1) for x in logits], [x.reshape(len(x), -1, 4) for x in deltas]

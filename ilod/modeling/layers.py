@@ -25,7 +25,9 @@ __all__ = [
     "Layer",
     "Mode",
     "Plain",
+    "are_equal",
     "fast_layer",
+    "is_frozen",
     "takes_any_layout",
     "undeclared_module",
 ]
@@ -60,6 +62,18 @@ def fast_layer(module: nn.Module, mode: Mode) -> Layer:
 
 def _foldable(conv: nn.Module) -> bool:
     return type(conv) is Conv2d and (conv.norm is None or type(conv.norm) is FrozenBatchNorm2d)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    """Whether training changes nothing in `module`."""
+    tracks = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
+    return not tracks and not any(weight.requires_grad for weight in module.parameters())
+
+
+def are_equal(one: nn.Module, other: nn.Module) -> bool:
+    """Whether two modules have the same layers and weights. This waits for the device."""
+    weights = zip(one.state_dict().values(), other.state_dict().values(), strict=False)
+    return repr(one) == repr(other) and all(torch.equal(a, b) for a, b in weights)
 
 
 def undeclared_module(module: nn.Module, promise: str) -> nn.Module | None:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import torch
 from detectron2.modeling import GeneralizedRCNN
-from torch import Tensor
+from torch import Tensor, nn
 
 from .backbone import BatchedBackbone, Features
 from .batch import PADDING, Batch
 from .boxes import area, clip, decode, take
 from .heads import Predictions, RPNHead, box_heads, instance_heads
-from .layers import Mode
+from .layers import Mode, are_equal, is_frozen
 from .voting import VotingOutputLayers
 
 __all__ = ["ModelOutputs", "Network", "PaddedDetections", "Regions"]
@@ -57,10 +57,25 @@ class Network:
 
     def has_trunk_of(self, other: "Network") -> bool:
         """Whether both networks make the same trunk features of a batch."""
-        return self.backbone.has_trunk_of(other.backbone) and all(
+        return are_equal(self.backbone.trunk, other.backbone.trunk) and all(
             torch.equal(getattr(self.model, name), getattr(other.model, name))
             for name in ("pixel_mean", "pixel_std")
         )
+
+    def has_rpn_hidden_of(self, other: "Network") -> bool:
+        """Whether all from the trunk to the RPN's hidden layers is frozen, and the same in both."""
+        mine, theirs = self._up_to_rpn_hidden(), other._up_to_rpn_hidden()
+        return bool(mine) and is_frozen(mine) and are_equal(mine, theirs)
+
+    def _up_to_rpn_hidden(self) -> nn.ModuleList:
+        if self.rpn_head is None or self.rpn_head.hidden is None or self.hooked:
+            return nn.ModuleList()
+        return nn.ModuleList([self.model.backbone, self.rpn.rpn_head.conv])
+
+    def rpn_hidden(self, features: Features) -> list[Tensor]:
+        """Return each level's (N, D, H, W) output of the hidden layers of a standard RPN head."""
+        assert self.rpn_head is not None and self.rpn_head.hidden is not None
+        return [self.rpn_head.hidden(features[name]) for name in self.rpn.in_features]
 
     def test_settings(self) -> str:
         """Describe the thresholds and counts that detection follows, which a user may change."""
@@ -95,19 +110,26 @@ class ModelOutputs:
         network: the model's fast form.
         batch: the images.
         features: the backbone's (N, C, H, W) maps by name, on which this runs the RPN's head.
+        rpn_hidden: the result of `Network.rpn_hidden`, if that has been computed already.
 
     Attributes:
         objectness, deltas: the RPN's (N, A) logits and (N, A, 4) deltas for each level. Both are
             empty if the model has no RPN.
     """
 
-    def __init__(self, network: Network, batch: Batch, features: Features) -> None:
+    def __init__(
+        self,
+        network: Network,
+        batch: Batch,
+        features: Features,
+        rpn_hidden: list[Tensor] | None = None,
+    ) -> None:
         self.network, self.batch, self.features = network, batch, features
         self.objectness: list[Tensor] = []
         self.deltas: list[Tensor] = []
         if network.rpn_head is not None:
             self._rpn_maps = [features[name] for name in network.rpn.in_features]
-            self.objectness, self.deltas = network.rpn_head(self._rpn_maps)
+            self.objectness, self.deltas = network.rpn_head(self._rpn_maps, rpn_hidden)
 
     @property
     def num_classes(self) -> int:

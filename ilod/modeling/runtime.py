@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from detectron2.modeling import GeneralizedRCNN
-from torch import nn
+from torch import Tensor, nn
 
 from ..data.feature_cache import FeatureCache
 from .backbone import Features
@@ -32,6 +32,7 @@ class Runtime:
     Attributes:
         student, teacher: their `Network`s.
         shares_trunk: whether one pass through the student's trunk serves the teacher too.
+        shares_rpn_hidden: whether that holds as far as the hidden layers of the RPN.
         add_trunk_features: runs such a trunk on input dicts, or is None.
         replayer: runs functions as CUDA graphs where that pays, or is None.
         obstacle: why there is no `replayer`.
@@ -49,11 +50,13 @@ class Runtime:
         modules = [module for part in parts for module in part.modules()]
         self.hooked = has_hooks(modules)
         self.student = Network(student, Mode(kernels, student.training, self.hooked))
-        self.teacher, self.shares_trunk = None, False
+        self.teacher, self.shares_trunk, self.shares_rpn_hidden = None, False, False
         if teacher is not None:
             mode = Mode(kernels, False, self.hooked)
             self.teacher = Network(teacher, mode, self.student.backbone.depth)
             self.shares_trunk = self.teacher.has_trunk_of(self.student)
+            if self.shares_trunk:
+                self.shares_rpn_hidden = self.student.has_rpn_hidden_of(self.teacher)
         self.add_trunk_features = None
         if self.student.backbone.per_image and (teacher is None or self.shares_trunk):
             self.add_trunk_features = TrunkFeatures(self.student, cache)
@@ -88,17 +91,21 @@ class Runtime:
                 teacher_features = self.teacher.backbone.run_rest(own)
         return self.student.backbone.run_rest(trunk), teacher_features
 
-    def teacher_outputs(self, batch: Batch, features: Features | None) -> ModelOutputs | None:
+    def teacher_outputs(
+        self, batch: Batch, features: Features | None, rpn_hidden: list[Tensor] | None = None
+    ) -> ModelOutputs | None:
         """Return the teacher's outputs, given the second result of `features`."""
         if self.teacher is None or features is None:
             return None
         with torch.no_grad():
-            return ModelOutputs(self.teacher, batch, features)
+            return ModelOutputs(self.teacher, batch, features, rpn_hidden)
 
     def outputs(self, batch: Batch) -> tuple[ModelOutputs, ModelOutputs | None]:
         """Return the outputs of the student and of the teacher, if it has one."""
         student, teacher = self.features(batch)
-        return ModelOutputs(self.student, batch, student), self.teacher_outputs(batch, teacher)
+        hidden = self.student.rpn_hidden(student) if self.shares_rpn_hidden else None
+        outputs = ModelOutputs(self.student, batch, student, hidden)
+        return outputs, self.teacher_outputs(batch, teacher, hidden)
 
     def detect(self, batch: Batch) -> tuple[PaddedDetections, Regions, Features]:
         """Return the student's detections, and the proposals and features that they come from.

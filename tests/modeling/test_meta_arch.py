@@ -1,5 +1,6 @@
 import pickle
 from copy import deepcopy
+from itertools import product
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import tiny
 from ilod import InputError
 from ilod.config.keys import changed
 from ilod.methods import Finetune
+from ilod.modeling.network import ModelOutputs
 
 
 def both_outputs(model):
@@ -80,6 +82,31 @@ def test_folding_and_sharing_follow_the_weights(tmp_path, change):
     torch.testing.assert_close(teacher.features, teacher_before.features)
     expected = model.backbone(model.preprocess_image(tiny.batch()).tensor)
     torch.testing.assert_close(student.features, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["c4", "fpn"])
+@pytest.mark.parametrize(
+    ("differs", "how"),
+    [
+        (None, None),
+        *product(["backbone", "proposal_generator.rpn_head.conv"], ["trains", "edited"]),
+    ],
+)
+def test_the_rpns_hidden_layer_runs_once_where_both_models_have_it_frozen(
+    tmp_path, kind, differs, how
+):
+    model = tiny.student(tmp_path, kind)
+    for part in model.backbone, model.proposal_generator:
+        part.requires_grad_(False)
+    model.proposal_generator.rpn_head.objectness_logits.bias.add_(1)  # As if it had been solved.
+    if differs:
+        *_, last = model.get_submodule(differs).parameters()
+        last.requires_grad_() if how == "trains" else last.add_(0.1)
+    assert model.runtime().shares_rpn_hidden == (differs is None)
+    for outputs in model.runtime().outputs(model.collate(tiny.batch())):
+        alone = ModelOutputs(outputs.network, outputs.batch, outputs.features)
+        assert all(map(torch.equal, outputs.objectness, alone.objectness))
+        assert all(map(torch.equal, outputs.deltas, alone.deltas))
 
 
 def test_detection_follows_training(tmp_path):
