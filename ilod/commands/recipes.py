@@ -34,6 +34,8 @@ _SPARING_A_CPU = {
     "ILOD.COMPLETION.HEAD_RATE": 0.05,
     "ILOD.COMPLETION.REHEARSED": 12,
 }
+# A shorter run has too little warm-up for that learning rate, and gets its share of it.
+_FULL_RATE_ITERATIONS = 50
 
 
 def for_training(preset: str | None, settings: Sequence[Any]) -> CfgNode:
@@ -79,7 +81,8 @@ def for_adding(model: CfgNode, settings: Sequence[Any]) -> CfgNode:
     cfg = _fit_to_machine(changed(model, values), cpu_iterations=200)
     is_slow = cfg.MODEL.DEVICE == "cpu" and not _is_small(cfg) and not _is_frozen(cfg)
     if is_slow and _caches(spared := _with_settings(changed(cfg, _SPARING_A_CPU), settings)):
-        return spared
+        spared.SOLVER.BASE_LR *= min(spared.SOLVER.MAX_ITER / _FULL_RATE_ITERATIONS, 1)
+        return _with_settings(spared, settings)
     return _with_settings(cfg, settings)
 
 

@@ -39,3 +39,17 @@ def test_a_cpu_is_spared_a_large_backbone_only_if_cached_regions_make_up_for_it(
     cfg = for_adding(tiny.config(values={"INPUT.MIN_SIZE_TEST": 600}), CPU + settings)
     found = cfg.MODEL.BACKBONE.FREEZE_AT, cfg.SOLVER.BASE_LR, cfg.ILOD.COMPLETION.CACHED > 0
     assert found == ((5, 0.002, True) if is_spared else (2, 0.0002, False))
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        (["SOLVER.MAX_ITER", 2], 0.00008),
+        (["SOLVER.MAX_ITER", 10], 0.0004),
+        (["SOLVER.MAX_ITER", 50], 0.002),
+        (["SOLVER.MAX_ITER", 10, "SOLVER.BASE_LR", 0.001], 0.001),
+    ],
+)
+def test_a_short_run_on_cached_regions_gets_a_lower_learning_rate(settings, rate):
+    cfg = for_adding(tiny.config(values={"INPUT.MIN_SIZE_TEST": 600}), CPU + settings)
+    assert pytest.approx(rate) == cfg.SOLVER.BASE_LR
